@@ -1,0 +1,1 @@
+"""Files that ship with the package: recipes, the paper's scores and our measured tables."""

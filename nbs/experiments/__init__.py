@@ -1,0 +1,1 @@
+"""The papermill notebooks, shipped as `vlm_hidden_evo.experiments`."""
