@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from .errors import InputError
 
-# %% ../nbs/02_jobs.ipynb #55356afd
+# %% ../nbs/02_jobs.ipynb #572c93c8
 def fingerprint(chunks: Iterable[bytes | memoryview]) -> str:
     """A short hash of some bytes."""
     digest = hashlib.sha256()
@@ -29,8 +29,11 @@ def fingerprint(chunks: Iterable[bytes | memoryview]) -> str:
 
 def fingerprint_file(path: Path) -> str:
     """The `fingerprint` of a file's content."""
-    with path.open("rb") as file:
-        return fingerprint(iter(lambda: file.read(1 << 20), b""))
+    try:
+        with path.open("rb") as file:
+            return fingerprint(iter(lambda: file.read(1 << 20), b""))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -50,15 +53,16 @@ def differences(old: Any, new: Any, key: str = "") -> list[str]:
         ]
     return [] if old == new else [f"{key} was {old!r}, is now {new!r}"]
 
-# %% ../nbs/02_jobs.ipynb #1436cf21
+# %% ../nbs/02_jobs.ipynb #e3ddf61d
 @dataclass(frozen=True)
 class Job:
-    """A claim on the files and folders named `outputs` in `folder`."""
+    """A claim on what the patterns `outputs` match in `folder`. `scratch` is also written, and holds no result."""
 
     kind: str
     folder: Path
     request: Mapping[str, Any]
     outputs: tuple[str, ...]
+    scratch: tuple[str, ...] = ()
 
     @property
     def record(self) -> Path:
@@ -66,11 +70,12 @@ class Job:
 
     def is_finished(self) -> bool:
         """Whether this very job has finished here. Raises `InputError` if running it would overwrite other work."""
-        present = [name for name in self.outputs if (self.folder / name).exists()]
+        patterns = self.outputs if self.record.exists() else self.outputs + self.scratch
+        present = [path for pattern in patterns for path in self.folder.glob(pattern)]
         if not present:
             return False
         if not self.record.exists():
-            raise InputError(f"{self.folder / present[0]} exists and is not from this command. Choose another --out.")
+            raise InputError(f"{present[0]} exists and is not from this command. Choose another --out.")
         stored = json.loads(self.record.read_text(encoding="utf-8"))
         if changes := differences(stored["request"], json.loads(json.dumps(self.request))):
             raise InputError(

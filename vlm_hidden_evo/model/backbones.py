@@ -6,9 +6,10 @@
 __all__ = ['TINY_LLMS', 'TINY_ENCODERS', 'LLM_TYPES', 'ENCODER_TYPES', 'seeded', 'llm_config', 'encoder_config', 'fetch',
            'load_llm', 'load_vision']
 
-# %% ../../nbs/model/05_backbones.ipynb #bbfd512a
+# %% ../../nbs/model/05_backbones.ipynb #f98793f6
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,8 @@ def encoder_config(name: str) -> Any:
         raise InputError(f"{name} is a {config.model_type!r} model. The encoder must be 'siglip', 'siglip2' or 'clip'.")
     return getattr(config, "vision_config", config)
 
-# %% ../../nbs/model/05_backbones.ipynb #23049bdc
+# %% ../../nbs/model/05_backbones.ipynb #a9f901f6
+@cache
 def fetch(name: str) -> str:
     """A backbone's local folder, downloaded if need be. A tiny backbone's name stays as it is."""
     if name in TINY_LLMS | TINY_ENCODERS or Path(name).is_dir():

@@ -23,7 +23,7 @@ def rotate(heads: Tensor, angles: Angles) -> Tensor:
     first, second = heads.chunk(2, dim=-1)
     return (heads * angles[0] + torch.cat([-second, first], dim=-1) * angles[1]).to(heads.dtype)
 
-# %% ../../nbs/model/09_decoder.ipynb #3927b713
+# %% ../../nbs/model/09_decoder.ipynb #98902d84
 class Block(nn.Module):
     """All of one layer's work."""
 
@@ -33,24 +33,24 @@ class Block(nn.Module):
 
     def forward(self, hidden: Tensor, router: Router, angles: tuple[Angles, Angles], keep: Tensor | None) -> Tensor:
         layer, attention = self.layer, self.layer.self_attn
-        hidden, sources = router.inject(self.index, hidden)  # [stream, width], [keys, width]
+        hidden, key_only = router.inject(self.index, hidden)  # [stream, width]
         for tap in router.taps:
             tap.see_stream(self.index, hidden)
 
         normed = layer.input_layernorm(hidden)
-        sources = normed if sources is None else layer.input_layernorm(sources)
+        sources = torch.cat([normed, *map(layer.input_layernorm, key_only)]) if key_only else normed
         heads = (-1, attention.head_dim)
         queries = rotate(attention.q_proj(normed).unflatten(1, heads), angles[0])  # [stream, heads, head_width]
-        keys = rotate(attention.k_proj(sources).unflatten(1, heads), angles[1])  # [keys, key_heads, head_width]
-        values = attention.v_proj(sources).unflatten(1, heads)
-        attended = router.attention.within(self.index, queries, keys, values).flatten(1)
+        keys = attention.k_proj(sources).index_select(0, router.key_order).unflatten(1, heads)
+        values = attention.v_proj(sources).index_select(0, router.key_order).unflatten(1, heads)
+        attended = router.attention.within(self.index, queries, rotate(keys, angles[1]), values).flatten(1)
 
         if keep is not None:
             hidden, attended = hidden[keep], attended[keep]
         hidden = hidden + attention.o_proj(attended)
         return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
 
-# %% ../../nbs/model/09_decoder.ipynb #3d98d1ee
+# %% ../../nbs/model/09_decoder.ipynb #dc8492b9
 class Decoder(nn.Module):
     """A Hugging Face Llama or Qwen2 model, taken apart."""
 
@@ -71,7 +71,7 @@ class Decoder(nn.Module):
 
     def forward(self, router: Router, rows: Tensor) -> Tensor:
         stream, keys, device = router.attention.queries, router.attention.keys, self.embedding.weight.device
-        hidden, rows = self.embedding(stream.token.clamp(min=0).to(device)), rows.to(device)
+        hidden, rows = self.embedding(stream.token.clamp(min=0).to(device)), router.attention.row_of[rows].to(device)
         angles = self._angles(hidden, stream.position), self._angles(hidden, keys.position)
         for block in self.blocks:
             drops_rows = block is self.blocks[-1] and not router.taps

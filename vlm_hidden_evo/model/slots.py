@@ -94,7 +94,7 @@ def lay_out(examples: Sequence[Example], picture_paths: Tensor, path_roles: Sequ
         patch=for_pictures(patches, -1),
     )
 
-# %% ../../nbs/model/01_slots.ipynb #ac5d356e
+# %% ../../nbs/model/01_slots.ipynb #bc34ebf0
 @dataclass(frozen=True)
 class Reach:
     """Query `i` sees the keys from `start[i]` up to, but not including, `stop[i]`."""
@@ -107,6 +107,9 @@ class Reach:
         """From the stream's slots to the slots marked `is_key`, numbered among themselves."""
         seen, is_query = is_key.cumsum(0), slots.role == Role.STREAM
         return cls((seen - is_key.long())[slots.sample_starts()][is_query], seen[is_query])
+
+    def __getitem__(self, queries: Tensor) -> "Reach":
+        return Reach(self.start[queries], self.stop[queries])
 
     def mask(self, keys: int) -> Tensor:
         """The dense form, for tests and pictures."""

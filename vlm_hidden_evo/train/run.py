@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunData', 'training_request', 'Run', 'train']
 
-# %% ../../nbs/train/05_run.ipynb #5406b8e6
+# %% ../../nbs/train/05_run.ipynb #c2d35c11
 import gc
 import os
 import sys
@@ -23,7 +23,7 @@ from ..data.sources import fingerprint_samples, load_samples
 from ..errors import DivergedError, InputError, require_known
 from ..evaluate.metrics import METRICS
 from ..jobs import Job, write_json
-from ..model.hardware import keep_freed_memory, pick_device
+from ..model.hardware import check_processes, keep_freed_memory, pick_device
 from ..model.paradigms import find_paradigm
 from ..model.vlm import VLM, check_parts
 from .loop import Trainer, run_stage
@@ -56,7 +56,7 @@ def training_request(recipe: Recipe, data: RunData) -> dict[str, object]:
         request[f"stage{number}"]["data"] = fingerprint_samples(samples)
     return {key: value for key, value in request.items() if key not in ("media_root", "micro_batch_tokens")}
 
-# %% ../../nbs/train/05_run.ipynb #c94bdabd
+# %% ../../nbs/train/05_run.ipynb #c56eaa2b
 @dataclass(frozen=True)
 class Run:
     recipe: Recipe
@@ -76,7 +76,7 @@ class Run:
         manifest = {"paradigm": self.paradigm, "seed": self.seed, "processes": accelerator.num_processes}
         manifest |= {"recipe": recipe.model_dump(), **describe_start(vlm)}
         if accelerator.is_main_process:  # an interrupted attempt may have left lines
-            (out / "log.jsonl").write_text("")
+            (out / "log.jsonl").unlink(missing_ok=True)
             (out / "validation.csv").unlink(missing_ok=True)
 
         torch.manual_seed(self.seed + accelerator.process_index)  # for a paradigm that uses dropout
@@ -118,7 +118,7 @@ def _spawn(run: Run, processes: int) -> None:
                     raise kind(message.read_text(encoding="utf-8")) from None
             raise
 
-# %% ../../nbs/train/05_run.ipynb #c9f8a1b0
+# %% ../../nbs/train/05_run.ipynb #d47456f5
 def train(
     recipe: Recipe,
     paradigm: str,
@@ -131,10 +131,9 @@ def train(
 ) -> Path:
     """Train one paradigm into the folder `out`, unless that is already done. Returns the model's folder."""
     find_paradigm(paradigm)
-    if seed < 0 or processes < 1:
-        raise InputError("The seed must be 0 or more, and the number of processes 1 or more.")
-    if pick_device(device).type == "cuda" and processes > torch.cuda.device_count():
-        raise InputError(f"{processes} processes were asked for, but there are {torch.cuda.device_count()} GPU(s).")
+    check_processes(processes, device)
+    if not 0 <= seed < 2**63:
+        raise InputError(f"The seed must be from 0 to 2^63 - 1, not {seed}.")
     data = RunData.load(recipe)
     request = {"paradigm": paradigm, "seed": seed, **training_request(recipe, data)}
     job = Job("train", Path(out), request, ("model", "log.jsonl", "manifest.json", "validation.csv"))

@@ -1,0 +1,37 @@
+"""Run library notebooks, by default all of them, and store their outputs."""
+
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import nbformat
+
+from vlm_hidden_evo.study.notebooks import execute, kernel
+
+
+def copy_outputs(executed: Path, notebook: Path) -> None:
+    """Give `notebook` the outputs of its `executed` copy, less progress bars and papermill's own cell."""
+    stored = nbformat.read(notebook, as_version=4)
+    ran = [
+        cell for cell in nbformat.read(executed, as_version=4).cells if "injected-parameters" not in cell.metadata.tags
+    ]
+    for cell, source in zip(stored.cells, ran, strict=True):
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in source.outputs if output.get("name") != "stderr"]
+            for output in cell.outputs:
+                if output.output_type == "execute_result":
+                    output.execution_count = None
+    nbformat.write(stored, notebook)
+
+
+if __name__ == "__main__":
+    library = [
+        path
+        for path in sorted(Path("nbs").glob("**/[!.]*.ipynb"))
+        if path.parent.name not in ("experiments", ".ipynb_checkpoints")
+    ]
+    with TemporaryDirectory() as scratch, kernel() as manager:
+        for notebook in [Path(name) for name in sys.argv[1:]] or library:
+            print(notebook)
+            execute(manager, notebook, {}, Path(scratch, notebook.name))
+            copy_outputs(Path(scratch, notebook.name), notebook)

@@ -1,0 +1,60 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vlm_hidden_evo.data.samples import Media, Sample, conversation
+
+ROOT = Path(__file__).parent.parent
+
+
+def noise(seed, size=(40, 30)):
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+
+
+def chat(*texts, images=(), frames=(), task="all"):
+    """A sample from alternating user and assistant texts. `images` and `frames` are seeds."""
+    messages = [(("user", "assistant")[index % 2], text) for index, text in enumerate(texts)]
+    videos = [Media.of("video", [noise(seed) for seed in frames])] if frames else []
+    return Sample("chat", conversation(messages, [Media.of("image", noise(seed)) for seed in images], videos), task)
+
+
+def mixed_samples():
+    return [
+        chat("What?", "A cat", images=[1]),
+        chat("No picture here", "Fine", "Sure?", "Yes"),
+        chat("Is <image> like <image>?", "No", "And <image><image>?", "A bit", images=[2, 3, 4, 5]),
+        chat("Which way?", "Left", frames=[6, 7, 8]),
+        chat("No picture yet", "Go on", "Now <video> and <image>", "Seen", images=[9], frames=[10, 11]),
+    ]
+
+
+def logits_of(vlm, *samples):
+    with torch.no_grad():
+        return vlm(vlm.pack([vlm.prepare(sample) for sample in samples]))
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, check_dtype=False)
+
+
+def row(question="<image>\nWhat?", answer="A cat", **fields):
+    return {**fields, "conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]}
+
+
+def write_data(folder, images=6):
+    """A LLaVA file with two questions for each image, two text-only rows and a multi-image row."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [row("One plus one?", "2"), row("Two plus two?", "4")]
+    for index in range(images):
+        noise(index).save(folder / f"{index}.png")
+        rows += [row(f"<image>\n{text}", f"n{index}", id=index, image=f"{index}.png") for text in ("Which?", "Name?")]
+    rows.append(row("<image><image>Alike?", "no", image=["0.png", "1.png"]))
+    (folder / "data.json").write_text(json.dumps(rows))
+    return folder / "data.json"
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*")}

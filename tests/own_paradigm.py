@@ -1,0 +1,17 @@
+"""A paradigm from outside the package: a pooled image in context, and the full one as keys."""
+
+from torch.nn.functional import avg_pool2d
+
+from vlm_hidden_evo.model.paradigms import Hybrid
+
+
+class Pooled(Hybrid):
+    def grid(self, path):
+        rows, columns = self.shape.grid
+        return (rows // 2, columns // 2) if path == "in-context" else (rows, columns)
+
+    def visual_tokens(self, path, layer, pictures):
+        tokens = super().visual_tokens(path, layer, pictures)
+        if path == "in-context" and tokens is not None:
+            return avg_pool2d(tokens.mT.unflatten(2, self.shape.grid), 2).flatten(2).mT
+        return tokens

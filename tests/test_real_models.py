@@ -1,0 +1,65 @@
+"""The quick recipe's pretrained backbones. They are downloaded on first use."""
+
+import pandas as pd
+import pytest
+import torch
+from helpers import assert_close, chat, logits_of, noise
+from transformers import AutoImageProcessor, AutoModel, AutoModelForCausalLM
+
+from vlm_hidden_evo import VLM
+from vlm_hidden_evo.cli import main
+from vlm_hidden_evo.data.samples import conversation
+from vlm_hidden_evo.train.recipes import load_recipe
+
+pytestmark = pytest.mark.slow
+QUICK = load_recipe("quick")
+
+
+@pytest.fixture(scope="module")
+def real():
+    return VLM.from_backbones(QUICK.llm, QUICK.vision, "lw-at", device="cpu")
+
+
+def test_prompts_are_the_chat_templates(real):
+    messages = [("user", "Héllo, what is 12 + 3?"), ("assistant", "It's 15."), ("user", "Sure?"), ("assistant", "Yes")]
+    for turns in (messages, messages[:3], [("system", "Be brief."), *messages]):
+        theirs = real.tokenizer.apply_chat_template(
+            [{"role": role, "content": text} for role, text in turns], add_generation_prompt=turns[-1][0] == "user"
+        )
+        assert real.prepare.prompter(conversation(turns)).tokens == theirs["input_ids"]
+    prompt = real.prepare.prompter(conversation(messages))
+    learned = [token for token, learn in zip(prompt.tokens, prompt.supervised, strict=True) if learn]
+    assert real.tokenizer.decode(learned) == "It's 15.<|im_end|>Yes<|im_end|>"
+
+
+@torch.no_grad()
+def test_text_gets_the_stock_llms_logits_and_answer(real):
+    stock, sample = (
+        AutoModelForCausalLM.from_pretrained(QUICK.llm, dtype=torch.float32),
+        chat("What is the capital of France?"),
+    )
+    tokens = torch.tensor([real.prepare(sample).tokens])
+    assert_close(logits_of(real, sample), stock(tokens).logits[0], 1e-3)
+    theirs = stock.generate(tokens, max_new_tokens=12, do_sample=False)[0, tokens.shape[1] :]
+    assert real.ask(sample.turns[0].text, max_new_tokens=12) == real.words(theirs.tolist())
+
+
+@torch.no_grad()
+def test_features_are_the_stock_encoders(real):
+    pixels = AutoImageProcessor.from_pretrained(QUICK.vision, backend="pil")(noise(0), return_tensors="pt").pixel_values
+    theirs = AutoModel.from_pretrained(QUICK.vision).vision_model(pixels, output_hidden_states=True).hidden_states[-2]
+    assert_close(real.encoder(real.prepare(chat("?", images=[0])).pixels), theirs, 1e-2)
+
+
+def test_train_eval_and_probe_on_real_charts(shared_data, tmp_path, monkeypatch):
+    out, charts = ["--out", str(tmp_path)], str(shared_data / "charts" / "chartqa.json")
+    assert main(["train", "quick", "--paradigm", "lw-at", "--steps", "6", "--set", "validations=0", *out]) == 0
+    losses = pd.read_json(tmp_path / "log.jsonl", lines=True).query("stage == 2")["loss"]
+    assert losses.iloc[-1] < losses.iloc[0]
+
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("a saved model used the network"))
+    assert main(["eval", str(tmp_path / "model"), charts, "--limit", "6", *out]) == 0
+    assert main(["probe", str(tmp_path / "model"), charts, "--limit", "4", "--max-new-tokens", "4", *out]) == 0
+    assert pd.read_csv(tmp_path / "scores.csv")["n"].item() == 6
+    mass = pd.read_csv(tmp_path / "attention.csv").groupby("layer")["mass"].sum()
+    assert len(mass) == 30 and (mass - 1).abs().max() < 1e-4

@@ -1,0 +1,108 @@
+import os
+import re
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import pytest
+from helpers import ROOT, snapshot, write_data
+
+from vlm_hidden_evo.cli import main
+from vlm_hidden_evo.data.records import read_llava
+from vlm_hidden_evo.probes.run import COLUMNS
+from vlm_hidden_evo.report.results import Results
+
+PARADIGMS = ["in-ct", "lw-at", "lw-gc", "hybrid"]
+SHORT = ["--set", "stage1.steps=1", "stage2.steps=2", "probe_limit=3", "probe_new_tokens=2"]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """The smoke study, run offline by the installed command."""
+    out = tmp_path_factory.mktemp("study") / "a {folder} with spaces"
+    command = [os.path.join(os.path.dirname(sys.executable), "vlm-evo"), "study", "smoke", "--out", out]
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(out.parent / "no-models")}
+    done = subprocess.run(command, env=offline, capture_output=True, text=True, cwd=out.parent)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == f"{out / 'report.html'}\n" and "hybrid, stage 2" in done.stderr
+    return out
+
+
+def test_every_run_leaves_its_files(study):
+    expected = {"model", "log.jsonl", "manifest.json", "validation.csv", "predictions.jsonl", "scores.csv", "figures"}
+    for paradigm in PARADIGMS:
+        names = {path.name for path in (study / paradigm / "seed-0").iterdir()}
+        assert names >= expected | {f"{name}.csv" for name in COLUMNS}
+    scores = pd.read_csv(study / "scores.csv")
+    assert scores["variant"].tolist() == [name for name in PARADIGMS for _ in range(5)]
+    assert (scores["low"] <= scores["score"]).all() and (scores["blind_score"] <= scores["blind_high"]).all()
+
+
+def test_the_notebooks_ran_and_show_figures_2_to_7(study):
+    numbers = {path.stem[-1] for path in study.glob("figures/*-figure-?.png")}
+    assert numbers == set("234567")
+    notebooks = [nbformat.read(path, 4) for path in study.glob("notebooks/*.ipynb")]
+    assert len(notebooks) == 18
+    for notebook in notebooks:
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        assert any("image/png" in output.get("data", {}) for output in outputs)
+        assert not any("Warning" in output.get("text", "") for output in outputs)
+
+
+def test_the_report_is_self_contained(study):
+    page = (study / "report.html").read_text(encoding="utf-8")
+    sources = re.findall(r'(?:src|href)="(.{0,22})', page)
+    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 9
+    assert "<script" not in page
+
+
+def test_a_finished_study_is_left_alone(study, capsys):
+    before = snapshot(study)
+    assert main(["study", "smoke", "--out", str(study)]) == 0
+    assert main(["study", "smoke", "--out", str(study), "--seeds", "1"]) == 2
+    assert main(["run", "cka", "--out", str(study), "-p", "task", "video"]) == 2
+    assert main(["eval", str(study / "in-ct" / "seed-0"), "scenes", "--out", str(study)]) == 2
+    assert "seeds was [0], is now [1]" in capsys.readouterr().err and snapshot(study) == before
+
+
+def test_a_study_on_a_file_holds_images_out_and_goes_on_after_a_failure(tmp_path, capsys, monkeypatch):
+    data, out = write_data(tmp_path, images=30), tmp_path / "out"
+    module = tmp_path / "flaky.py"
+    module.write_text(
+        "import os\nfrom own_paradigm import Pooled\n"
+        "class Flaky(Pooled):\n    def arrange(self):\n"
+        "        assert not os.path.exists('broken'), 'node lost'\n        return super().arrange()\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    command = ["study", "smoke", "--out", "out", "--data", str(data), "--paradigms", "lw-gc-4", "flaky:Flaky"]
+    command += ["--seeds", "0", "1", *SHORT]
+
+    (tmp_path / "broken").touch()
+    assert main(command) == 1
+    assert re.search(r"node lost.*train-flaky:Flaky-seed-0\.unfinished\.ipynb", capsys.readouterr().err)
+    finished = snapshot(out / "lw-gc-4" / "seed-0" / "model")
+    (tmp_path / "broken").unlink()
+    assert main(command) == 0
+    assert snapshot(out / "lw-gc-4" / "seed-0" / "model") == finished and not list(out.rglob("*.unfinished.*"))
+
+    images = {path.stem: {media for row in read_llava(path) for media in row.media} for path in out.glob("split/*")}
+    assert images["stage1"] == images["stage2"] and images["test"] and images["validation"]
+    assert len(images["stage2"]) + len(images["validation"]) + len(images["test"]) == 30
+    assert len(Results(out).table("scores")) == 4
+
+
+def test_bad_input_inside_a_notebook_is_status_2(tmp_path, capsys):
+    assert main(["run", "cka", "--out", str(tmp_path), "-p", "task", "vidoe"]) == 2
+    assert "Did you mean 'video'" in capsys.readouterr().err
+    assert main(["run", "cka", "--out", str(tmp_path), "-p", "task", "video"]) == 0
+    assert (tmp_path / "figures" / "cka-figure-3.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["charts/chartqa.json", "photos/llava_bench.jsonl", "clips/signs.json"])
+def test_the_smoke_study_takes_real_files(shared_data, tmp_path, name):
+    command = ["study", "smoke", "--out", str(tmp_path), "--data", str(shared_data / name), "--paradigms", "lw-at"]
+    assert main([*command, *SHORT]) == 0
+    assert Results(tmp_path).table("scores")["n"].item() > 0 and (tmp_path / "report.html").exists()
