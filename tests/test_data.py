@@ -187,11 +187,15 @@ def test_splits_are_disjoint_and_reproducible(scenes):
 def test_answers_are_balanced_for_each_wording(scenes, split):
     counts = defaultdict(Counter)
     for question, answer in select_questions(scenes[split]):
-        counts[question.turns[-1].text][answer] += 1
-    options = {text: answers for kind in KINDS for text, answers in kind.questions.items()}
+        counts[question.task, question.turns[-1].text][answer] += 1
+    options = {
+        (kind.family, text): answers
+        for kind in KINDS
+        for text, answers in {**kind.questions, **(kind.extras if split == "train" else {})}.items()
+    }
     assert counts.keys() == options.keys()
     for text, seen in counts.items():
-        assert set(seen) == set(options[text]) and max(seen.values()) - min(seen.values()) <= 1
+        assert set(seen) == set(options[text]) and max(seen.values()) - min(seen.values()) <= 1 + (split == "train")
 
 
 def test_answers_can_be_read_from_the_pixels(scenes):

@@ -90,7 +90,7 @@ def test_a_step_does_not_depend_on_its_micro_batches(vlm):
     examples, results = [vlm.prepare(sample) for sample in mixed_samples()], []
     for budget in (10_000, 300, 1):
         vlm.zero_grad()
-        loss = accumulate_gradients(Accelerator(cpu=True), vlm, examples, examples[0], budget)
+        loss = accumulate_gradients(Accelerator(), vlm, examples, examples[0], budget)
         results.append((loss, [weight.grad for weight in vlm.parameters()]))
     for result in results[1:]:
         assert_close(result, results[0], 1e-5)

@@ -5,6 +5,8 @@ import torch
 from helpers import assert_close, chat, logits_of, mixed_samples
 from stock import expanded, overwritten, stock_llm
 from transformers import LlavaConfig, LlavaForConditionalGeneration
+from transformers.models.siglip2.image_processing_siglip2 import convert_image_to_patches
+from transformers.models.siglip2.modeling_siglip2 import Siglip2VisionEmbeddings
 
 from vlm_hidden_evo import VLM
 from vlm_hidden_evo.data.examples import Example
@@ -79,6 +81,7 @@ def test_open_lw_gc_is_its_formula(vlm):
 
     def gated(name, hidden):
         block, visual = vlm.paradigm.blocks[name], vlm.paradigm.connectors[name](features).flatten(0, 1)
+        visual = block.visual_norm(visual)
         parts = (block.query(block.norm(hidden)), block.key(visual), block.value(visual))
         queries, keys, values = (part.view(-1, 4, 16).transpose(0, 1) for part in parts)
         weights = (queries @ keys.mT / 4).masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num()
@@ -116,10 +119,14 @@ def test_features_are_the_towers_second_to_last_block(vision, size):
     pixels, side = vlm.prepare(chat("?", images=[0])).pixels, size // 8
     inputs = {"pixel_values": vlm.encoder.images.normalise(pixels), "interpolate_pos_encoding": True}
     if vision == "tiny-siglip2":
-        from transformers.models.siglip2.image_processing_siglip2 import convert_image_to_patches
-
         patches = convert_image_to_patches(inputs["pixel_values"][0, :, : side * 8, : side * 8], 8)[None]
         mask, shapes = torch.ones(1, side**2), torch.tensor([[side, side]])
         inputs = {"pixel_values": patches, "pixel_attention_mask": mask, "spatial_shapes": shapes}
+    else:
+        table, first = tower.embeddings.position_embedding.weight, int(vision == "tiny-clip")
+        resized = Siglip2VisionEmbeddings.resize_positional_embeddings(
+            table[first:].view(4, 4, -1), torch.tensor([[side, side]]), max_length=side**2
+        )
+        tower.embeddings.interpolate_pos_encoding = lambda *_: torch.cat([table[None, :first], resized], dim=1)
     theirs = tower(**inputs, output_hidden_states=True).hidden_states[-2][:, vision == "tiny-clip" :]
     assert_close(vlm.encoder(pixels), theirs, 1e-5)

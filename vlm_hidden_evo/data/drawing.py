@@ -46,15 +46,15 @@ def _write(picture: Image.Image, text: str, x: float, y: float, height: float) -
     font = _font(round(SIDE * height))
     ImageDraw.Draw(picture).text((SIDE * x, SIDE * y), text, "black", font, anchor="mm", stroke_width=1)
 
-# %% ../../nbs/data/05_drawing.ipynb #0a198167
+# %% ../../nbs/data/05_drawing.ipynb #891f810a
 def draw_shape(rng: Random, colour: str, shape: str) -> list[Image.Image]:
     picture = _canvas(rng)
     _paint(picture, rng, colour, shape, rng.uniform(0.38, 0.62), rng.uniform(0.38, 0.62), rng.uniform(0.27, 0.37))
     return [picture]
 
 
-def draw_group(rng: Random, count: str, side: str) -> list[Image.Image]:
-    picture, colour, shape = _canvas(rng), rng.choice(list(COLOURS)), rng.choice(SHAPES)
+def draw_group(rng: Random, count: str, side: str, colour: str) -> list[Image.Image]:
+    picture, shape = _canvas(rng), rng.choice(SHAPES)
     across, down = SIDES[side]
     for place in rng.sample([-0.36, -0.12, 0.12, 0.36], int(count)):
         out = rng.uniform(0.26, 0.37)
@@ -62,7 +62,7 @@ def draw_group(rng: Random, count: str, side: str) -> list[Image.Image]:
         _paint(picture, rng, colour, shape, x, y, rng.uniform(0.095, 0.115))
     return [picture]
 
-# %% ../../nbs/data/05_drawing.ipynb #4d650655
+# %% ../../nbs/data/05_drawing.ipynb #2d89ed92
 def draw_sign(rng: Random, word: str, digit: str) -> list[Image.Image]:
     picture = _canvas(rng)
     for text, y, height in zip((word, digit), rng.sample([0.28, 0.72], 2), (0.36, 0.44), strict=True):
@@ -70,23 +70,23 @@ def draw_sign(rng: Random, word: str, digit: str) -> list[Image.Image]:
     return [picture]
 
 
-def draw_chart(rng: Random, tallest: str) -> list[Image.Image]:
-    picture, fill = _canvas(rng), COLOURS[rng.choice(list(COLOURS))]
+def draw_chart(rng: Random, tallest: str, colour: str) -> list[Image.Image]:
+    picture, fill = _canvas(rng), COLOURS[colour]
     for x, label in zip((0.2, 0.5, 0.8), rng.sample("ABC", 3), strict=True):
         height = rng.uniform(0.52, 0.66) if label == tallest else rng.uniform(0.06, 0.3)
         ImageDraw.Draw(picture).rectangle([SIDE * edge for edge in (x - 0.1, 0.7 - height, x + 0.1, 0.7)], fill)
         _write(picture, label, x, 0.85, 0.26)
     return [picture]
 
-# %% ../../nbs/data/05_drawing.ipynb #e16ef59a
+# %% ../../nbs/data/05_drawing.ipynb #a62f00ce
 def draw_pair(rng: Random, verdict: str) -> list[Image.Image]:
     colours, shapes = rng.sample(list(COLOURS), 2), rng.sample(SHAPES, 2)
     second = 0 if verdict == "same" else 1
     return draw_shape(rng, colours[0], shapes[0]) + draw_shape(rng, colours[second], shapes[second])
 
 
-def draw_motion(rng: Random, direction: str) -> list[Image.Image]:
-    background, colour, shape = _canvas(rng), rng.choice(list(COLOURS)), rng.choice(SHAPES)
+def draw_motion(rng: Random, direction: str, colour: str) -> list[Image.Image]:
+    background, shape = _canvas(rng), rng.choice(SHAPES)
     across, down = DIRECTIONS[direction]
     x, y, stride = rng.uniform(0.44, 0.56), rng.uniform(0.44, 0.56), rng.uniform(0.22, 0.28)
     frames = [background.copy() for _ in range(3)]

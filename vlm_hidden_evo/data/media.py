@@ -41,7 +41,7 @@ def spread(available: int, wanted: int) -> list[int]:
     """Up to `wanted` evenly spaced indices below `available`."""
     return np.linspace(0, available - 1, min(available, wanted)).round().astype(int).tolist()
 
-# %% ../../nbs/data/03_media.ipynb #eb3d9b62
+# %% ../../nbs/data/03_media.ipynb #20dafeac
 def read_video(path: Path, wanted: int) -> list[Image.Image]:
     """Evenly spaced frames of a video file, or of a folder of images."""
     frames = _folder_frames(path, wanted) if path.is_dir() else _file_frames(path, wanted)
@@ -70,11 +70,12 @@ def _file_frames(path: Path, wanted: int) -> list[Image.Image]:
             with av.open(file, "r") as video:
                 video.streams.video[0].thread_type = "AUTO"
                 frames = (frame for index, frame in enumerate(video.decode(video=0)) if index in chosen)
-                return [frame.to_image().rotate(frame.rotation, expand=True) for frame in frames]
+                pictures = [frame.to_image().rotate(frame.rotation, expand=True) for frame in frames]
     except (OSError, av.FFmpegError) as error:
         raise InputError(f"Cannot read the video {path}: {error.strerror}.") from None
+    return pictures
 
-# %% ../../nbs/data/03_media.ipynb #c050c331
+# %% ../../nbs/data/03_media.ipynb #565c75c1
 @dataclass(frozen=True)
 class ImageSettings:
     """How media become pixels. Saved with the model."""
@@ -93,7 +94,7 @@ class ImageSettings:
             pictures = read_video(Path(media.name), self.video_frames)
         else:
             pictures = [read_image(Path(media.name))]
-        squares = np.stack([picture.resize((self.size, self.size), self.resample) for picture in pictures])
+        squares = np.stack([np.asarray(picture.resize((self.size, self.size), self.resample)) for picture in pictures])
         return torch.from_numpy(squares).permute(0, 3, 1, 2)  # [pictures, 3, size, size], uint8
 
     def normalise(self, pixels: Tensor) -> Tensor:

@@ -44,12 +44,12 @@ class Prompt:
     tokens: list[int]
     supervised: list[bool]
 
-# %% ../../nbs/data/04_prompts.ipynb #6cac03ca
+# %% ../../nbs/data/04_prompts.ipynb #952875ad
 class _Aliases:
     """A tokenizer for which special tokens are plain text, unless they were passed through `protect`."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.backend: Any = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.backend.no_padding()
         self.backend.no_truncation()
         self.backend.encode_special_tokens = True

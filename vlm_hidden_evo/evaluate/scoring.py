@@ -22,7 +22,7 @@ from .intervals import interval
 from .metrics import METRICS, score
 from ..model.vlm import VLM
 
-# %% ../../nbs/evaluate/03_scoring.ipynb #97226d1d
+# %% ../../nbs/evaluate/03_scoring.ipynb #c73f32da
 def answer_in_batches(
     vlm: VLM, questions: Sequence[Sample], max_new_tokens: int, progress: str | None = None, tokens: int = 4096
 ) -> Iterator[tuple[list[Example], list[list[int]]]]:
@@ -30,17 +30,18 @@ def answer_in_batches(
     prompts = map(vlm.prepare, questions)
     with tqdm(total=len(questions), desc=progress, unit="question", disable=not progress, mininterval=2) as bar:
         for batch in batched_by_cost(prompts, lambda prompt: prompt.length + max_new_tokens, tokens):
-            yield batch, vlm.generate(batch, max_new_tokens)
+            answers = vlm.generate(batch, max_new_tokens)
             bar.update(len(batch))
+            yield batch, answers
 
-# %% ../../nbs/evaluate/03_scoring.ipynb #f553c55e
+# %% ../../nbs/evaluate/03_scoring.ipynb #5f7100f8
 def blinded(questions: Sequence[Sample]) -> list[Sample | None]:
     """Each question with another's media, or `None` if it has no media or its task has no others like them."""
     pools: dict[tuple[str, ...], dict[tuple[Media, ...], None]] = {}
     for question in questions:
         if question.media:
             pools.setdefault((question.task, *(media.kind for media in question.media)), {})[question.media] = None
-    swaps = {}
+    swaps: dict[tuple[str, tuple[Media, ...]], tuple[Media, ...]] = {}
     for (task, *_), pool in pools.items():
         ring = Random(0).sample(list(pool), len(pool))
         swaps |= {(task, own): other for own, other in zip(ring, ring[1:] + ring[:1], strict=True) if own != other}

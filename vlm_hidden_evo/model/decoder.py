@@ -50,7 +50,7 @@ class Block(nn.Module):
         hidden = hidden + attention.o_proj(attended)
         return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
 
-# %% ../../nbs/model/09_decoder.ipynb #dc8492b9
+# %% ../../nbs/model/09_decoder.ipynb #9d9768e8
 class Decoder(nn.Module):
     """A Hugging Face Llama or Qwen2 model, taken apart."""
 
@@ -71,7 +71,10 @@ class Decoder(nn.Module):
 
     def forward(self, router: Router, rows: Tensor) -> Tensor:
         stream, keys, device = router.attention.queries, router.attention.keys, self.embedding.weight.device
-        hidden, rows = self.embedding(stream.token.clamp(min=0).to(device)), router.attention.row_of[rows].to(device)
+        hidden, rows = (
+            self.embedding(stream.token.clamp(min=0).to(device)),
+            router.attention.row_of[rows.cpu()].to(device),
+        )
         angles = self._angles(hidden, stream.position), self._angles(hidden, keys.position)
         for block in self.blocks:
             drops_rows = block is self.blocks[-1] and not router.taps

@@ -116,20 +116,23 @@ class Hybrid(Paradigm):
         part = self.in_context if path in InContext.roles else self.layerwise
         return part.visual_tokens(path, layer, pictures)
 
-# %% ../../nbs/model/04_paradigms.ipynb #e3af0c50
+# %% ../../nbs/model/04_paradigms.ipynb #841b6702
 class GatedBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.heads, width, inner = shape.heads, shape.width, shape.heads * shape.head_width
-        self.norm = nn.LayerNorm(width)
+        self.norm, self.visual_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.query, self.key, self.value = (nn.Linear(width, inner, bias=False) for _ in range(3))
         self.output = nn.Linear(inner, width, bias=False)  # no bias: text with no image before it gets exactly zero
+        for linear in (self.query, self.key, self.value, self.output):
+            nn.init.xavier_uniform_(linear.weight)  # keeps the signal's scale, so that a small gate already passes some
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
         self.alpha, self.beta = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
 
     def project(self, visual: Tensor) -> tuple[Tensor, Tensor]:
+        visual = self.visual_norm(visual)
         return self.key(visual).unflatten(1, (self.heads, -1)), self.value(visual).unflatten(1, (self.heads, -1))
 
     def forward(self, hidden: Tensor, across: Across) -> Tensor:

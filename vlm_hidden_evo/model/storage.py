@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'CONFIG', 'WEIGHTS', 'TOKENIZER', 'Model', 'find_model', 'read_config', 'staged', 'save', 'load']
 
-# %% ../../nbs/model/12_storage.ipynb #f821cd3b
+# %% ../../nbs/model/12_storage.ipynb #f09e50f4
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -83,7 +84,7 @@ def save(network: Network, tokenizer: Any, folder: Path) -> None:
         save_model(network, str(scratch / WEIGHTS))
         tokenizer.save_pretrained(scratch / TOKENIZER)
 
-# %% ../../nbs/model/12_storage.ipynb #ff73c254
+# %% ../../nbs/model/12_storage.ipynb #37b99ebb
 Model = TypeVar("Model", bound=Network)
 
 
@@ -106,7 +107,7 @@ def load(build: Callable[..., Model], folder: Path, paradigm: str | None = None)
                 f"{folder} needs the code of {saved!r}. If you trust it, name it with --paradigm or paradigm=."
             )
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder / TOKENIZER, local_files_only=True)
-        images = ImageSettings(**{k: tuple(v) if isinstance(v, list) else v for k, v in config["images"].items()})
+        images = TypeAdapter(ImageSettings).validate_python(config["images"])
         with no_init_weights():
             llm = _empty(AutoModelForCausalLM, config["llm"], LLM_TYPES)
             tower = _empty(AutoModel, config["vision"], ENCODER_TYPES)

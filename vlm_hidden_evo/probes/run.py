@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'ProbeResult', 'probe']
 
-# %% ../../nbs/probes/07_run.ipynb #97793b51
+# %% ../../nbs/probes/07_run.ipynb #28f510d2
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ class ProbeResult:
         for name in COLUMNS:
             write_table(getattr(self, name), Path(folder, f"{name}.csv"))
 
-# %% ../../nbs/probes/07_run.ipynb #583a78a8
+# %% ../../nbs/probes/07_run.ipynb #d707f821
 def probe(
     vlm: VLM,
     data: Data,
@@ -70,18 +70,18 @@ def probe(
 ) -> ProbeResult:
     """Look inside `vlm` while it answers the questions of `data` (the first `limit` of each task, or of one `task`)."""
     questions = [question for question, _ in select_questions(load_samples(data, media_root), task, limit)]
-    if not any(question.media for question in questions):
+    if not (seeing := [question for question in questions if question.media]):
         raise InputError("No question has an image or a video, so there is nothing to probe.")
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for name, group in groupby(questions, lambda question: question.task):
-        asked, tally = list(group), Tally()
-        seeing = [question for question in asked if question.media]
-        for prompts, answers in answer_in_batches(vlm, seeing, max_new_tokens, f"probing {name}" if progress else None):
-            for sample in trace(vlm, prompts, answers):
-                tally.add(sample)
+    batches = answer_in_batches(vlm, seeing, max_new_tokens, "probing" if progress else None)
+    traces = (sample for prompts, answers in batches for sample in trace(vlm, prompts, answers))
+    for name, group in groupby(questions, lambda question: question.task):  # one task's moments at a time
+        has_media, tally = [bool(question.media) for question in group], Tally()
+        for sample in islice(traces, sum(has_media)):
+            tally.add(sample)
         for table, row in tally.rows():
             rows[table].append({"task": name, **row})
-        rows["coverage"].append({"task": name, "questions": len(asked), "without_image": len(asked) - len(seeing)})
+        rows["coverage"].append({"task": name, "questions": len(has_media), "without_image": has_media.count(False)})
     for layer, gates in vlm.paradigm.gates().items():
         rows["gates"] += [{"layer": layer, "gate": gate, "value": value} for gate, value in gates.items()]
     return ProbeResult(vlm.paradigm_name, *(pd.DataFrame(rows[name], columns=COLUMNS[name]) for name in COLUMNS))

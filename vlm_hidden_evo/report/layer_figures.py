@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['cka_figure', 'fourier_figure', 'five_depths', 'pca_figure', 'alignment_figure', 'attention_figure', 'gates_figure']
 
-# %% ../../nbs/report/03_layer_figures.ipynb #5121c9da
+# %% ../../nbs/report/03_layer_figures.ipynb #72dbb649
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -32,7 +34,7 @@ def cka_figure(cka: pd.DataFrame) -> Figure:
     figure.colorbar(mesh, ax=row, label="CKA of layers l and l + n")
     return figure
 
-# %% ../../nbs/report/03_layer_figures.ipynb #874e511b
+# %% ../../nbs/report/03_layer_figures.ipynb #45608488
 @styled
 def fourier_figure(fourier: pd.DataFrame) -> Figure:
     groups = with_series(fourier).groupby(["series", "grid", "variant"], sort=False)
@@ -40,7 +42,7 @@ def fourier_figure(fourier: pd.DataFrame) -> Figure:
     figure, grid = panels(-(-count // 3), min(count, 3), size=(3, 2.3))
     together, drawn = grid.flat[count - 1], []
     for panel, ((series, size, variant), table) in zip(grid.flat, groups, strict=False):
-        look = {"color": colour(variant), "linestyle": "--" if variant in drawn else "-"}
+        look: dict[str, Any] = {"color": colour(variant), "linestyle": "--" if variant in drawn else "-"}
         curve(panel, table, "delta_log_amplitude", **look)
         panel.set_title(f"{series} ({size} grid)")
         if count > 1:
@@ -55,7 +57,7 @@ def fourier_figure(fourier: pd.DataFrame) -> Figure:
         legend_below(figure)
     return figure
 
-# %% ../../nbs/report/03_layer_figures.ipynb #3992ffd3
+# %% ../../nbs/report/03_layer_figures.ipynb #1b453d42
 def five_depths(layers: pd.Series) -> list[int]:
     known = np.sort(layers.unique())
     return [int(known[index]) for index in spread(len(known), 5)]
@@ -65,6 +67,7 @@ def five_depths(layers: pd.Series) -> list[int]:
 def pca_figure(pca: pd.DataFrame) -> Figure:
     groups = with_series(pca[pca["seed"] == pca["seed"].min()]).groupby("series", sort=False)
     figure, grid = panels(groups.ngroups, 5, size=(2.1, 2.1), subplot_kw={"projection": "3d"})
+    reach = pca[["pc1", "pc2", "pc3"]].abs().max(axis=None)
     for row, (series, table) in zip(grid, groups, strict=True):
         depths = five_depths(table["layer"])
         for panel, layer in zip(row, depths, strict=False):
@@ -74,11 +77,13 @@ def pca_figure(pca: pd.DataFrame) -> Figure:
                     "marker": "o" if kind == "image" else "^",
                     "label": f"{kind} tokens",
                 }
-                panel.scatter(points["pc1"], points["pc2"], points["pc3"], s=6, alpha=0.6, linewidths=0, **look)
+                panel.scatter(
+                    points["pc1"], points["pc2"], points["pc3"], s=8, alpha=0.6, linewidths=0, depthshade=False, **look
+                )
             panel.set_title(f"{series}\nlayer {layer}", fontsize=9, y=0.97)
             panel.set_box_aspect((1, 1, 1), zoom=0.88)
             for index, name in enumerate("xyz", start=1):
-                panel.set(**{f"{name}lim": (-1, 1), f"{name}ticks": [-1, 0, 1], f"{name}ticklabels": []})
+                panel.set(**{f"{name}lim": (-reach, reach), f"{name}ticks": [0], f"{name}ticklabels": []})
                 getattr(panel, f"set_{name}label")(f"PC {index}", labelpad=-13, fontsize=8)
         for panel in row[len(depths) :]:
             panel.remove()
@@ -98,7 +103,7 @@ def alignment_figure(alignment: pd.DataFrame) -> Figure:
         drawn.append(variant)
     overlap.plot(alignment.groupby("layer")["chance"].mean(), color="black", linestyle=":", label="chance")
     gap.set(title="Gap", ylabel="distance between the means", ylim=(0, None))
-    overlap.set(title="Overlap", ylabel="image variance in the text's subspace", ylim=(0, None))
+    overlap.set(title="Overlap", ylabel="share of the image's variance", ylim=(0, None))
     legend_below(figure)
     return figure
 

@@ -26,7 +26,7 @@ def score_table(scores: pd.DataFrame) -> pd.DataFrame:
     means = 100 * scores.groupby(["variant", "seed"], sort=False)["score"].mean()
     return table.assign(**{"mean of tasks": means.round(1)}).rename_axis(columns=None)
 
-# %% ../../nbs/report/04_score_figures.ipynb #50e6fe07
+# %% ../../nbs/report/04_score_figures.ipynb #8fb1789d
 @styled
 def scores_figure(scores: pd.DataFrame) -> Figure:
     tasks, runs = list(scores["task"].unique()), scores.groupby(["variant", "seed"], sort=False)
@@ -35,7 +35,8 @@ def scores_figure(scores: pd.DataFrame) -> Figure:
     for index, ((variant, _), run) in enumerate(runs):
         places = run["task"].map(tasks.index) + (index + 0.5) * width - 0.42
         panel.bar(places, 100 * run["score"], 0.92 * width, color=colour(variant), label=display_name(variant))
-        blind = {"marker": "o", "markersize": 4, "markerfacecolor": "white", "label": "blind control"}
+        blind = {"marker": "o", "markersize": 4, "markerfacecolor": "white", "clip_on": False}
+        blind["label"] = "blind control" if index == runs.ngroups - 1 else None
         for prefix, shift, look in (("", -0.15, {}), ("blind_", 0.2, blind)):
             score, low, high = (100 * run[prefix + name] for name in ("score", "low", "high"))
             errors = [score - low, high - score]

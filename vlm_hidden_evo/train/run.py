@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunData', 'training_request', 'Run', 'train']
 
-# %% ../../nbs/train/05_run.ipynb #c2d35c11
+# %% ../../nbs/train/05_run.ipynb #2646c889
 import gc
 import os
 import sys
@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -30,7 +31,7 @@ from .loop import Trainer, run_stage
 from .manifest import describe_start
 from .recipes import Recipe
 
-# %% ../../nbs/train/05_run.ipynb #f65158f1
+# %% ../../nbs/train/05_run.ipynb #9667380a
 @dataclass(frozen=True)
 class RunData:
     stages: dict[int, Sequence[Sample]]
@@ -49,9 +50,9 @@ class RunData:
         return cls({number: sets[stage.data] for number, stage in recipe.stages.items()}, sets[recipe.validation_data])
 
 
-def training_request(recipe: Recipe, data: RunData) -> dict[str, object]:
+def training_request(recipe: Recipe, data: RunData) -> dict[str, Any]:
     """The recipe with each file's content in the place of its name."""
-    request = recipe.for_training() | {"validation_data": fingerprint_samples(data.validation)}
+    request: dict[str, Any] = recipe.for_training() | {"validation_data": fingerprint_samples(data.validation)}
     for number, samples in data.stages.items():
         request[f"stage{number}"]["data"] = fingerprint_samples(samples)
     return {key: value for key, value in request.items() if key not in ("media_root", "micro_batch_tokens")}
