@@ -4,7 +4,7 @@ vision: google/siglip2-base-patch16-224
 image_size: 80 # 5 x 5 tokens
 video_frames: 2 # the first and the last
 stage1: {data: captioned-scenes, steps: 12, batch_size: 8, connector_lr: 2.0e-4}
-stage2: {data: training-scenes, steps: 240, batch_size: 8, connector_lr: 4.0e-4, llm_lr: 1.0e-4, warmup: 0.05}
+stage2: {data: training-scenes, steps: 220, batch_size: 8, connector_lr: 4.0e-4, llm_lr: 1.0e-4, warmup: 0.05}
 validation_data: validation-scenes
 validation_limit: 24
 validations: 3
