@@ -43,10 +43,12 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
 
-# %% ../../nbs/model/10_hardware.ipynb #46657310
+# %% ../../nbs/model/10_hardware.ipynb #68ff59bc
 def keep_freed_memory() -> None:
     """Tell glibc to reuse freed blocks of any size. It lasts for the life of the process."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)  # what an earlier job in this process kept
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)
