@@ -1,6 +1,8 @@
 import json
+import shutil
 import sys
 
+import nbformat
 import pandas as pd
 import pytest
 from helpers import noise, snapshot, write_data
@@ -61,6 +63,9 @@ TRAIN = "train smoke --paradigm in-ct --out out --steps 2"
         ("ask model What? none.png", "none.png"),
         ("run fourrier --out out", "Did you mean 'fourier'"),
         ("run cka --out out -p tsak video", "Did you mean 'task'"),
+        ("run score --out out -p limit ten", "cannot be 'ten'"),
+        ("run cka --out out -p out elsewhere", "set by --out"),
+        ("train smoke --out out --paradigm ./mine.py:Mine", "module:Class"),
         ("run train --out out -p seed one", "cannot be 'one'"),
         ("run data/data.json --out out", "not a Jupyter notebook"),
     ],
@@ -133,6 +138,34 @@ def test_other_peoples_files_are_not_overwritten(tmp_path, capsys):
     AutoConfig.for_model("llama").save_pretrained("stock")
     with pytest.raises(InputError, match="not saved by vlm_hidden_evo"):
         VLM.from_pretrained("model").save_pretrained("stock")
+
+
+def test_saving_spares_files_that_are_not_a_models(tmp_path):
+    (tmp_path / "tokenizer").mkdir()
+    with pytest.raises(InputError, match="not part of a saved model"):
+        VLM.from_pretrained("model").save_pretrained(".")
+
+
+def test_a_deleted_output_is_made_again(tmp_path):
+    assert run(TRAIN) == 0
+    shutil.rmtree("out/model")
+    assert run(TRAIN) == 0
+    assert VLM.from_pretrained("out").paradigm_name == "in-ct"
+
+
+def test_run_notices_an_edited_input(tmp_path, capsys):
+    cell = nbformat.v4.new_code_cell("%pwd\nrecipe = ''", metadata={"tags": ["parameters"]})
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), "mine.ipynb")
+    for text, status in (("seeds: [0]", 0), ("seeds: [0]", 0), ("seeds: [1]", 2)):
+        (tmp_path / "mine.yaml").write_text(text)
+        assert run("run mine.ipynb --out out -p recipe mine.yaml") == status
+    assert "parameters.recipe was" in capsys.readouterr().err
+
+
+def test_a_study_tries_its_test_images_before_it_trains(tmp_path, capsys):
+    (tmp_path / "data" / "3.png").write_bytes(b"not an image")
+    assert run("study smoke --out out --test-data data/data.json") == 2
+    assert "3.png" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 def test_a_second_job_in_one_folder_is_refused(tmp_path, capsys):

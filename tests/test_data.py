@@ -90,6 +90,8 @@ def test_held_out_rows_share_no_image(tmp_path):
     parts = hold_out(samples, share=0.3)
     assert sum(map(len, parts.values())) == len(samples) and all(parts.values())
     assert sum(len({media for sample in part for media in sample.media}) for part in parts.values()) == 12
+    mostly_text = hold_out(samples[2:8] + [chat(f"{number}?", "Yes") for number in range(200)])
+    assert [len(part) for part in mostly_text.values()] == [162, 22, 22]
     with pytest.raises(InputError, match="--test-data"):
         hold_out(samples[2:6])
 

@@ -151,6 +151,14 @@ def test_layer_wise_tokens_are_the_connectors_outputs(vlm):
         assert_close(tokens, vlm.paradigm.visual_tokens(path, layer, pictures).flatten(0, 1), 1e-5)
 
 
+@pytest.mark.parametrize("vlm", ["in-ct"], indirect=True)
+def test_probes_run_in_float32_whatever_the_models_precision(vlm):
+    exact = probe(vlm, mixed_samples(), max_new_tokens=2).cka
+    vlm.precision = "bf16"
+    assert probe(vlm, mixed_samples(), max_new_tokens=2).cka.equals(exact) and vlm.precision == "bf16"
+    assert not probe(vlm, mixed_samples(), max_new_tokens=2, precision="bf16").cka.equals(exact)
+
+
 @pytest.mark.parametrize("llm", ["tiny-llama"])
 def test_every_paradigm_is_probed_and_drawn(vlm):
     result = probe(vlm, [chat("What?", "A", images=[seed], task="$a_^$") for seed in (0, 1)], max_new_tokens=2)

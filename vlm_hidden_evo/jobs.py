@@ -53,7 +53,7 @@ def differences(old: Any, new: Any, key: str = "") -> list[str]:
         ]
     return [] if old == new else [f"{key} was {old!r}, is now {new!r}"]
 
-# %% ../nbs/02_jobs.ipynb #e3ddf61d
+# %% ../nbs/02_jobs.ipynb #198ca43a
 @dataclass(frozen=True)
 class Job:
     """A claim on what the patterns `outputs` match in `folder`. `scratch` is also written, and holds no result."""
@@ -68,20 +68,22 @@ class Job:
     def record(self) -> Path:
         return self.folder / f"{self.kind}.job.json"
 
+    def _present(self, patterns: tuple[str, ...]) -> list[str]:
+        return sorted(path.relative_to(self.folder).as_posix() for each in patterns for path in self.folder.glob(each))
+
     def is_finished(self) -> bool:
         """Whether this very job has finished here. Raises `InputError` if running it would overwrite other work."""
-        patterns = self.outputs if self.record.exists() else self.outputs + self.scratch
-        present = [path for pattern in patterns for path in self.folder.glob(pattern)]
+        present = self._present(self.outputs if self.record.exists() else self.outputs + self.scratch)
         if not present:
             return False
         if not self.record.exists():
-            raise InputError(f"{present[0]} exists and is not from this command. Choose another --out.")
+            raise InputError(f"{self.folder / present[0]} exists and is not from this command. Choose another --out.")
         stored = json.loads(self.record.read_text(encoding="utf-8"))
         if changes := differences(stored["request"], json.loads(json.dumps(self.request))):
             raise InputError(
                 f"{self.folder} holds another {self.kind} run: {'; '.join(changes)}. Choose another --out."
             )
-        return bool(stored["finished"])
+        return stored["finished"] and set(stored["outputs"]) <= set(present)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -98,6 +100,6 @@ class Job:
             self.is_finished()  # another request may have taken the folder before the lock did
             write_json(self.record, {"request": self.request, "finished": False})
             yield
-            write_json(self.record, {"request": self.request, "finished": True})
+            write_json(self.record, {"request": self.request, "finished": True, "outputs": self._present(self.outputs)})
         finally:
             lock.release()

@@ -41,7 +41,7 @@ def spread(available: int, wanted: int) -> list[int]:
     """Up to `wanted` evenly spaced indices below `available`."""
     return np.linspace(0, available - 1, min(available, wanted)).round().astype(int).tolist()
 
-# %% ../../nbs/data/03_media.ipynb #20dafeac
+# %% ../../nbs/data/03_media.ipynb #697568aa
 def read_video(path: Path, wanted: int) -> list[Image.Image]:
     """Evenly spaced frames of a video file, or of a folder of images."""
     frames = _folder_frames(path, wanted) if path.is_dir() else _file_frames(path, wanted)
@@ -61,13 +61,13 @@ def _file_frames(path: Path, wanted: int) -> list[Image.Image]:
 
     try:
         with path.open("rb") as file:  # a file object, since FFmpeg would take some names for addresses
-            with av.open(file, "r") as video:
+            with av.open(file, "r", metadata_errors="ignore") as video:
                 if not video.streams.video:
                     return []
                 count = sum(1 for packet in video.demux(video=0) if packet.size and not packet.is_discard)
             chosen = set(spread(count, wanted))
             file.seek(0)
-            with av.open(file, "r") as video:
+            with av.open(file, "r", metadata_errors="ignore") as video:
                 video.streams.video[0].thread_type = "AUTO"
                 frames = (frame for index, frame in enumerate(video.decode(video=0)) if index in chosen)
                 pictures = [frame.to_image().rotate(frame.rotation, expand=True) for frame in frames]

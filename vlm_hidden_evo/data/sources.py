@@ -74,7 +74,7 @@ def fingerprint_samples(samples: Sequence[Sample]) -> str:
 
     return fingerprint(repr(chunk).encode() for chunk in chunks())
 
-# %% ../../nbs/data/07_sources.ipynb #fecf81a6
+# %% ../../nbs/data/07_sources.ipynb #41433d77
 def _groups(samples: Sequence[Sample]) -> list[object]:
     """A label for each sample, equal for samples that are linked by media or are the same text."""
     parent: dict[object, object] = {}
@@ -94,11 +94,14 @@ def _groups(samples: Sequence[Sample]) -> list[object]:
 def hold_out(samples: Sequence[Sample], share: float = 0.1, most: int = 1000) -> dict[str, list[Sample]]:
     """Split by image. Validation and test each get `share` of the images: at least one, and no more than `most`."""
     labels = _groups(samples)
-    groups = list(dict.fromkeys(labels))
-    if len(groups) < 3:
-        raise InputError(f"Cannot hold out validation and test rows from {len(groups)} image(s). Give --test-data.")
-    size = min(max(round(share * len(groups)), 1), most)
-    held = dict(zip(Random(0).sample(groups, 2 * size), ["validation", "test"] * size, strict=True))
+    visual: list[object] = [label for label in dict.fromkeys(labels) if isinstance(label, Media)]
+    textual = [label for label in dict.fromkeys(labels) if not isinstance(label, Media)]
+    if len(visual) < 3:
+        raise InputError(f"Cannot hold out validation and test rows from {len(visual)} image(s). Give --test-data.")
+    held: dict[object, str] = {}
+    for groups, least in ((visual, 1), (textual, 0)):  # apart, so that the test has images however rare they are
+        size = min(max(round(share * len(groups)), least), most)
+        held |= dict(zip(Random(0).sample(groups, 2 * size), ["validation", "test"] * size, strict=True))
     splits: dict[str, list[Sample]] = {"train": [], "validation": [], "test": []}
     for sample, label in zip(samples, labels, strict=True):
         splits[held.get(label, "train")].append(sample)

@@ -21,10 +21,10 @@ from transformers.utils import logging
 from ..data.prompts import byte_tokenizer
 from ..errors import InputError, require_known
 
-# %% ../../nbs/model/05_backbones.ipynb #5e13790e
+# %% ../../nbs/model/05_backbones.ipynb #2731bc23
 _TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 _TINY_LLM = _TINY | {"num_hidden_layers": 4, "num_key_value_heads": 2, "vocab_size": 258, "initializer_range": 0.1}
-_TINY_LLM |= {"max_position_embeddings": 8192, "bos_token_id": 256, "eos_token_id": 257}
+_TINY_LLM |= {"max_position_embeddings": 65536, "bos_token_id": 256, "eos_token_id": 257}
 _TINY_VISION = _TINY | {"hidden_size": 48, "num_hidden_layers": 3, "patch_size": 8}
 TINY_LLMS = {"tiny-llama": ("llama", _TINY_LLM), "tiny-qwen2": ("qwen2", _TINY_LLM | {"tie_word_embeddings": True})}
 TINY_ENCODERS = {

@@ -13,7 +13,7 @@ import torch
 
 from ..errors import InputError, require_known
 
-# %% ../../nbs/model/10_hardware.ipynb #7313faeb
+# %% ../../nbs/model/10_hardware.ipynb #c24891dd
 def pick_device(name: str = "auto") -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name == "auto":
@@ -28,6 +28,8 @@ def check_processes(processes: int, device: str) -> None:
     on_gpu = pick_device(device).type == "cuda"
     if processes < 1:
         raise InputError(f"The number of processes must be at least 1, not {processes}.")
+    if processes > 1 and ":" in device:
+        raise InputError(f"Several processes cannot share {device}. Choose their GPUs with CUDA_VISIBLE_DEVICES.")
     if on_gpu and processes > torch.cuda.device_count():
         raise InputError(f"{processes} processes were asked for, but there are {torch.cuda.device_count()} GPU(s).")
 

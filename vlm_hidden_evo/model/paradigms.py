@@ -42,7 +42,7 @@ class Pictures:
 def connector(shape: Shape) -> nn.Module:
     return nn.Sequential(nn.Linear(shape.vision_width, shape.width), nn.GELU(), nn.Linear(shape.width, shape.width))
 
-# %% ../../nbs/model/04_paradigms.ipynb #5036de88
+# %% ../../nbs/model/04_paradigms.ipynb #67c442c8
 # across(queries, project) attends to the CROSS slots. `project` makes keys and values from their tokens.
 Across = Callable[[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]], Tensor]
 
@@ -65,7 +65,7 @@ class Paradigm(nn.Module):
         raise NotImplementedError
 
     def before_layer(self, layer: int, hidden: Tensor, across: Across) -> Tensor:
-        """A change to the residual stream, [slots, width], before decoder layer `layer` reads it."""
+        """A change to the residual stream, [rows, width], made row by row before `layer` reads it."""
         return hidden
 
     def grid(self, path: str) -> tuple[int, int]:
@@ -179,7 +179,7 @@ class GatedCrossAttention(Paradigm):
 class GatedCrossAttentionEvery4(GatedCrossAttention):
     every = 4
 
-# %% ../../nbs/model/04_paradigms.ipynb #5b5d9d1e
+# %% ../../nbs/model/04_paradigms.ipynb #115d92b2
 PARADIGMS: dict[str, type[Paradigm]] = {
     "in-ct": InContext,
     "lw-at": LayerwiseAttention,
@@ -195,11 +195,13 @@ def find_paradigm(name: str) -> type[Paradigm]:
         require_known("paradigm", name, PARADIGMS)
         return PARADIGMS[name]
     module_name, _, class_name = name.partition(":")
+    if not all(part.isidentifier() for part in module_name.split(".")) or module_name.endswith(".py"):
+        raise InputError(f"Name a paradigm as module:Class, such as mine:Mine for a class in mine.py, not as {name}.")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         members = vars(import_module(module_name))
-    except (ImportError, ValueError) as error:
+    except ImportError as error:
         raise InputError(f"Cannot import the paradigm {name}: {error}.") from None
     found = {key: kind for key, kind in members.items() if isinstance(kind, type) and issubclass(kind, Paradigm)}
     require_known(f"Paradigm class in {module_name}", class_name, found)

@@ -55,12 +55,14 @@ def read_config(folder: Path) -> dict[str, Any]:
         )
     return config
 
-# %% ../../nbs/model/12_storage.ipynb #144f47fd
+# %% ../../nbs/model/12_storage.ipynb #91ec4d61
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A scratch folder whose entries replace those of `folder` when the block ends well."""
     if (folder / CONFIG).exists():
         read_config(folder)  # never write over somebody else's model
+    elif taken := [name for name in (WEIGHTS, TOKENIZER) if (folder / name).exists()]:
+        raise InputError(f"{folder / taken[0]} exists and is not part of a saved model. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
         yield Path(scratch)

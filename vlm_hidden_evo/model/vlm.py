@@ -72,7 +72,7 @@ class ChatModel(Network):
         sample = Sample("asked", conversation([("user", question)], stills, clips))
         return self.words(self.generate([self.prepare(sample)], max_new_tokens)[0])
 
-# %% ../../nbs/model/13_vlm.ipynb #8410f38d
+# %% ../../nbs/model/13_vlm.ipynb #3236c1d6
 class VLM(ChatModel):
     """A vision-language model with any paradigm."""
 
@@ -85,12 +85,13 @@ class VLM(ChatModel):
         *,
         image_size: int | None = None,
         video_frames: int = 8,
-        precision: str = "fp32",
+        precision: str | None = None,
         seed: int = 0,
         device: str = "auto",
     ) -> Self:
         """An untrained model: pretrained backbones, and the paradigm's own weights drawn from `seed`."""
         target = pick_device(device)
+        precision = precision or ("auto" if target.type == "cuda" else "fp32")
         check_parts(llm, vision, paradigm)
         images = image_settings(backbones.encoder_config(vision), backbones.fetch(vision), image_size, video_frames)
         (language_model, tokenizer), tower = backbones.load_llm(llm), backbones.load_vision(vision)

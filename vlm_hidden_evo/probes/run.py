@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'ProbeResult', 'probe']
 
-# %% ../../nbs/probes/07_run.ipynb #28f510d2
+# %% ../../nbs/probes/07_run.ipynb #ea35534d
 from collections import defaultdict
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
@@ -14,11 +16,12 @@ from typing import Any
 
 import pandas as pd
 
+from ..data.samples import Sample
 from ..data.sources import Data, load_samples, select_questions
 from ..errors import InputError
 from ..evaluate.scoring import answer_in_batches
 from ..model.vlm import VLM
-from .capture import trace
+from .capture import Trace, trace
 from .tally import Tally
 from ..tables import write_table
 
@@ -57,7 +60,14 @@ class ProbeResult:
         for name in COLUMNS:
             write_table(getattr(self, name), Path(folder, f"{name}.csv"))
 
-# %% ../../nbs/probes/07_run.ipynb #d707f821
+# %% ../../nbs/probes/07_run.ipynb #e7b34809
+def _traces(vlm: VLM, questions: list[Sample], max_new_tokens: int, precision: str, progress: bool) -> Iterator[Trace]:
+    vlm = copy(vlm)  # shares the weights, and leaves the caller's precision alone
+    vlm.precision = precision
+    for prompts, answers in answer_in_batches(vlm, questions, max_new_tokens, "probing" if progress else None):
+        yield from trace(vlm, prompts, answers)
+
+
 def probe(
     vlm: VLM,
     data: Data,
@@ -66,6 +76,7 @@ def probe(
     limit: int | None = None,
     max_new_tokens: int = 32,
     media_root: str | Path | None = None,
+    precision: str = "fp32",
     progress: bool = True,
 ) -> ProbeResult:
     """Look inside `vlm` while it answers the questions of `data` (the first `limit` of each task, or of one `task`)."""
@@ -73,8 +84,7 @@ def probe(
     if not (seeing := [question for question in questions if question.media]):
         raise InputError("No question has an image or a video, so there is nothing to probe.")
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    batches = answer_in_batches(vlm, seeing, max_new_tokens, "probing" if progress else None)
-    traces = (sample for prompts, answers in batches for sample in trace(vlm, prompts, answers))
+    traces = _traces(vlm, seeing, max_new_tokens, precision, progress)
     for name, group in groupby(questions, lambda question: question.task):  # one task's moments at a time
         has_media, tally = [bool(question.media) for question in group], Tally()
         for sample in islice(traces, sum(has_media)):

@@ -18,10 +18,16 @@ from ..errors import InputError, require_known
 from ..model.paradigms import PARADIGMS
 from ..tables import read_table
 
-# %% ../../nbs/report/01_results.ipynb #87ff1a48
+# %% ../../nbs/report/01_results.ipynb #ff2fdeb6
 QUICK_STUDY = Path(str(files("vlm_hidden_evo.shipped"))) / "results" / "quick"
 
 
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Name the --out folder of a finished study, or of one run.")
+    return path
+
+# %% ../../nbs/report/01_results.ipynb #4e5679b2
 @dataclass(frozen=True)
 class Results:
     folder: str | Path | None = None
@@ -39,8 +45,7 @@ class Results:
     def _stack(self, name: str) -> pd.DataFrame:
         tables = {}
         for variant, seed, folder in self.runs():
-            if not (path := folder / name).is_file():
-                raise InputError(f"{path} does not exist. Name the --out folder of a finished study, or of one run.")
+            path = _existing(folder / name)
             tables[variant, seed] = read_table(path) if path.suffix == ".csv" else pd.read_json(path, lines=True)
         filled = {run: table for run, table in tables.items() if len(table)} or tables
         return pd.concat(filled, names=["variant", "seed"]).reset_index(["variant", "seed"]).reset_index(drop=True)
@@ -55,7 +60,7 @@ class Results:
         """What each run added to the backbones, and what training it took."""
         rows = {}
         for variant, seed, folder in self.runs():
-            manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
+            manifest = json.loads(_existing(folder / "manifest.json").read_text(encoding="utf-8"))
             stages = [manifest[name] for name in ("stage1", "stage2") if name in manifest]
             rows[variant, seed] = {
                 "new parameters, millions": manifest["parameters"]["connector"] / 1e6,

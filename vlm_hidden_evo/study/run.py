@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECIPE_FILE', 'COMPARISONS', 'plan', 'split_data', 'write_split', 'run_study']
 
-# %% ../../nbs/study/03_run.ipynb #4faf3c15
+# %% ../../nbs/study/03_run.ipynb #a3951405
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -14,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from ..data.media import ImageSettings
 from ..data.records import write_llava
 from ..data.samples import Sample
 from ..data.sources import BUILT_IN, fingerprint_samples, hold_out, load_samples, select_questions
@@ -70,7 +71,7 @@ def write_split(recipe: Recipe, split: dict[str, Sequence[Sample]], folder: Path
         section[key] = str(path)
     return Recipe.model_validate(settings)
 
-# %% ../../nbs/study/03_run.ipynb #73d60dd5
+# %% ../../nbs/study/03_run.ipynb #805e1010
 def _check(recipe: Recipe, device: str, processes: int) -> None:
     check_processes(processes, device)
     for name, values in (("paradigms", recipe.paradigms), ("seeds", recipe.seeds)):
@@ -82,6 +83,15 @@ def _check(recipe: Recipe, device: str, processes: int) -> None:
         raise InputError("A study needs at least one step of training.")
 
 
+def _check_test(recipe: Recipe, test: Sequence[Sample]) -> None:
+    """The test is first needed after a whole training run, which is too late to learn that it is unusable."""
+    scored, probed = (select_questions(test, limit=limit) for limit in (recipe.test_limit, recipe.probe_limit))
+    if not any(question.media for question, _ in probed):
+        raise InputError("No probed question has an image or a video. Give other --test-data, or raise probe_limit.")
+    for media in {media for question, _ in scored + probed for media in question.media if not media.frames}:
+        ImageSettings(size=1, video_frames=1).load(media)
+
+# %% ../../nbs/study/03_run.ipynb #1382572c
 def run_study(recipe: Recipe, out: str | Path, *, device: str = "auto", processes: int = 1) -> Path:
     """Run a whole study into the folder `out`, unless that is already done. Returns the report's path."""
     _check(recipe, device, processes)
@@ -90,8 +100,6 @@ def run_study(recipe: Recipe, out: str | Path, *, device: str = "auto", processe
         recipe = recipe.model_copy(update={"test_data": "scenes"})
     split = {} if recipe.test_data else split_data(recipe, data)
     test = load_samples(recipe.test_data, recipe.media_root) if recipe.test_data else split["test"]
-    if not any(question.media for question, _ in select_questions(test, limit=recipe.probe_limit)):
-        raise InputError("No test question has an image or a video, so the paradigms cannot be compared.")
     request = recipe.model_dump(include=STUDY_KEYS) | training_request(recipe, data)
     results = ("report.html", "scores.csv", "figures/*", "*/seed-*/log.jsonl")
     job = Job(
@@ -101,6 +109,7 @@ def run_study(recipe: Recipe, out: str | Path, *, device: str = "auto", processe
         return out / "report.html"
 
     check_parts(recipe.llm, recipe.vision)
+    _check_test(recipe, test)
     for backbone in (recipe.llm, recipe.vision):
         fetch(backbone)
     with job.running(), kernel() as manager:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_model', 'probe_model']
 
-# %% ../../nbs/study/01_saved_models.ipynb #4af4eb82
+# %% ../../nbs/study/01_saved_models.ipynb #5f3a08a1
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,14 @@ from ..evaluate.metrics import METRICS
 from ..evaluate.scoring import evaluate
 from ..jobs import Job, fingerprint_file
 from ..model import storage
-from ..model.hardware import PRECISIONS, keep_freed_memory
+from ..model.hardware import keep_freed_memory
 from ..model.vlm import VLM
 from ..probes.run import COLUMNS, probe
 from ..report.gallery import FIGURES, plot
 from ..report.style import save
 from ..tables import read_table, write_table
 
-# %% ../../nbs/study/01_saved_models.ipynb #7b85996d
+# %% ../../nbs/study/01_saved_models.ipynb #4eccad4c
 def _request(model: str | Path, samples: Sequence[Sample], **options: Any) -> dict[str, Any]:
     folder = storage.find_model(model)
     storage.read_config(folder)
@@ -35,15 +35,11 @@ def _request(model: str | Path, samples: Sequence[Sample], **options: Any) -> di
     return {"model": files, "data": fingerprint_samples(samples), **options}
 
 
-def _load(model: str | Path, paradigm: str | None, device: str, precision: str | None) -> VLM:
-    if precision is not None:
-        require_known("precision", precision, PRECISIONS)
+def _load(model: str | Path, paradigm: str | None, device: str) -> VLM:
     keep_freed_memory()
-    vlm = VLM.from_pretrained(model, paradigm, device=device)
-    vlm.precision = precision or vlm.precision
-    return vlm
+    return VLM.from_pretrained(model, paradigm, device=device)
 
-# %% ../../nbs/study/01_saved_models.ipynb #8c059f93
+# %% ../../nbs/study/01_saved_models.ipynb #e7a5cbce
 def score_model(
     model: str | Path,
     data: Data,
@@ -66,12 +62,14 @@ def score_model(
     )
     if not job.is_finished():
         with job.running():
-            result = evaluate(_load(model, paradigm, device, precision), samples, **options)
+            vlm = _load(model, paradigm, device)
+            vlm.precision = precision or vlm.precision
+            result = evaluate(vlm, samples, **options)
             result.predictions.to_json(out / "predictions.jsonl", orient="records", lines=True)
             write_table(result.scores, out / "scores.csv")
     return read_table(out / "scores.csv")
 
-# %% ../../nbs/study/01_saved_models.ipynb #ddfdb29e
+# %% ../../nbs/study/01_saved_models.ipynb #cb9b9cba
 def probe_model(
     model: str | Path,
     data: Data,
@@ -82,17 +80,17 @@ def probe_model(
     max_new_tokens: int = 32,
     media_root: str | Path | None = None,
     paradigm: str | None = None,
-    precision: str | None = None,
+    precision: str = "fp32",
     device: str = "auto",
 ) -> pd.DataFrame:
     """Probe a saved model into `out`, unless that is already done, and return the count of questions."""
     samples, out = load_samples(data, media_root), Path(out)
-    options: dict[str, Any] = {"task": task, "limit": limit, "max_new_tokens": max_new_tokens}
+    options: dict[str, Any] = {"task": task, "limit": limit, "max_new_tokens": max_new_tokens, "precision": precision}
     outputs = (*(f"{name}.csv" for name in COLUMNS), *(f"figures/{name}.png" for name in FIGURES))
-    job = Job("probe", out, _request(model, samples, precision=precision, **options), outputs)
+    job = Job("probe", out, _request(model, samples, **options), outputs)
     if not job.is_finished():
         with job.running():
-            result = probe(_load(model, paradigm, device, precision), samples, **options)
+            result = probe(_load(model, paradigm, device), samples, **options)
             result.save(out)
             for name, figure in plot(result).items():
                 save(figure, out, name)

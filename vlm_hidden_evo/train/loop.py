@@ -97,7 +97,7 @@ class Trainer:
         scores.insert(0, "stage", number)
         write_table(scores, self.out / "validation.csv", append=True)
 
-# %% ../../nbs/train/04_loop.ipynb #0d4fd62e
+# %% ../../nbs/train/04_loop.ipynb #1e51a21c
 def run_stage(trainer: Trainer, number: int, samples: Sequence[Sample], validation: Sequence[Sample]) -> dict[str, Any]:
     """Train one stage, and return its entry of the manifest."""
     recipe, is_first = trainer.recipe, trainer.accelerator.is_main_process
@@ -116,7 +116,8 @@ def run_stage(trainer: Trainer, number: int, samples: Sequence[Sample], validati
                     log.write(json.dumps(line) + "\n")
                 if validation and line["step"] in validate_at:
                     trainer.validate(number, line["step"], validation)
-    total = trainer.accelerator.reduce(torch.tensor(list(flops.values()), device=trainer.vlm.device), "sum")
+    own = torch.tensor([float(count) for count in flops.values()], dtype=torch.float64)  # a real run's overflow int64
+    total = trainer.accelerator.reduce(own.to(trainer.vlm.device), "sum")
     return {
         "steps": len(plan),
         "samples": sum(map(len, plan)),

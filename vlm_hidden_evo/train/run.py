@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['RunData', 'training_request', 'Run', 'train']
 
-# %% ../../nbs/train/05_run.ipynb #2646c889
+# %% ../../nbs/train/05_run.ipynb #447b5177
 import gc
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -90,7 +91,7 @@ class Run:
             vlm.save_pretrained(out / "model")
             write_json(out / "manifest.json", manifest)
 
-# %% ../../nbs/train/05_run.ipynb #2d259f11
+# %% ../../nbs/train/05_run.ipynb #ff44691a
 def _worker(rank: int, run: Run, processes: int, meeting: Path) -> None:
     on_cpu = pick_device(run.device).type == "cpu"
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes))
@@ -98,7 +99,8 @@ def _worker(rank: int, run: Run, processes: int, meeting: Path) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     store = (meeting / "store").as_uri()
-    torch.distributed.init_process_group("gloo" if on_cpu else "nccl", store, rank=rank, world_size=processes)
+    patience = timedelta(hours=12)  # the others wait while the first process validates
+    torch.distributed.init_process_group("gloo" if on_cpu else "nccl", store, patience, processes, rank)
     try:
         accelerator = Accelerator(cpu=on_cpu)
         assert accelerator.num_processes == processes
@@ -110,6 +112,7 @@ def _worker(rank: int, run: Run, processes: int, meeting: Path) -> None:
 
 
 def _spawn(run: Run, processes: int) -> None:
+    torch.cuda.empty_cache()  # in a study, this process has just scored another model
     with TemporaryDirectory() as meeting:
         try:
             torch.multiprocessing.spawn(_worker, (run, processes, Path(meeting)), nprocs=processes)
