@@ -2,6 +2,8 @@ PYTHON ?= python3
 RECIPE ?= quick
 BIN := .venv/bin
 READY := .venv/.ready
+# Tiny models gain nothing from threads, and two workers that both use them slow each other down.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: setup study test test-slow lint export outputs
 
@@ -22,10 +24,10 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # After editing a notebook.
 export: $(READY)
