@@ -54,7 +54,7 @@ def test_features_are_the_stock_encoders(real):
 def test_train_eval_and_probe_on_real_charts(shared_data, tmp_path, monkeypatch):
     out, charts = ["--out", str(tmp_path)], str(shared_data / "charts" / "chartqa.json")
     assert main(["train", "quick", "--paradigm", "lw-at", "--steps", "6", "--set", "validations=0", *out]) == 0
-    losses = pd.read_json(tmp_path / "log.jsonl", lines=True).query("stage == 2")["loss"]
+    losses = pd.read_json(tmp_path / "log.jsonl", lines=True).query("stage == 1")["loss"]
     assert losses.iloc[-1] < losses.iloc[0]
 
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("a saved model used the network"))

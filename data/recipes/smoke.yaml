@@ -10,6 +10,5 @@ validation_data: validation-scenes
 validation_limit: 4
 validations: 2
 test_data: scenes
-test_limit: 8
 probe_limit: 4
 probe_new_tokens: 8

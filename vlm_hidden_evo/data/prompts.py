@@ -44,12 +44,12 @@ class Prompt:
     tokens: list[int]
     supervised: list[bool]
 
-# %% ../../nbs/data/04_prompts.ipynb #952875ad
+# %% ../../nbs/data/04_prompts.ipynb #8ec488a8
 class _Aliases:
     """A tokenizer for which special tokens are plain text, unless they were passed through `protect`."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.backend: Any = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self.backend.no_padding()
         self.backend.no_truncation()
         self.backend.encode_special_tokens = True
@@ -60,7 +60,7 @@ class _Aliases:
         for index, token in (special | {MEDIA: AddedToken("")}).items():
             alias = self.names[token.content] = f"<{secret}:{index}>"
             self.backend.add_tokens([AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)])
-            self.real_ids[self.backend.token_to_id(alias)] = index
+            self.real_ids[self.backend.encode(alias, add_special_tokens=False).ids[0]] = index
         self.media = self.names.pop("")
         self.special = re.compile("|".join(map(re.escape, sorted(self.names, key=len, reverse=True))) or "(?!)")
 

@@ -26,7 +26,7 @@ from pydantic import (
 from ..data.sources import BUILT_IN
 from ..errors import InputError, require_known, unknown
 
-# %% ../../nbs/train/01_recipes.ipynb #99d719bc
+# %% ../../nbs/train/01_recipes.ipynb #07fa3107
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
@@ -53,7 +53,7 @@ class Stage(Settings):
     weight_decay: Rate = 0
     clip_norm: float = Field(1, gt=0, allow_inf_nan=False)
 
-
+# %% ../../nbs/train/01_recipes.ipynb #68d18ef1
 class Recipe(Settings):
     llm: str
     vision: str
