@@ -32,7 +32,7 @@ def _blocks(notebook: Any) -> Iterator[str]:
             elif output.get("name") == "stdout":
                 yield f'<p class="result">{escape(output.text.strip())}</p>'
 
-# %% ../../nbs/report/06_page.ipynb #175049c0
+# %% ../../nbs/report/06_page.ipynb #8ffb0db9
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -53,7 +53,7 @@ PAGE = """<!doctype html>
 </style>
 <h1>{{ title }}</h1>
 <p>Measured with vlm_hidden_evo, which implements <em>The Hidden Evolution of Disguised Visual Context inside the
-VLM</em> (arXiv 2606.20077). Every number here comes from this study. None is the paper's.</p>
+VLM</em> (arXiv 2606.20077). Every table and figure here is from this study, and not from the paper.</p>
 <details><summary>The recipe</summary><pre>{{ recipe }}</pre></details>
 {% for block in blocks %}{{ block | safe }}
 {% endfor %}</html>
