@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 import nbformat
 
-from vlm_hidden_evo.study.notebooks import execute, kernel
+from vlm_hidden_evo.study.notebooks import kernel
 
 
 def copy_outputs(executed: Path, notebook: Path) -> None:
@@ -30,8 +30,8 @@ if __name__ == "__main__":
         for path in sorted(Path("nbs").glob("**/[!.]*.ipynb"))
         if path.parent.name not in ("experiments", ".ipynb_checkpoints")
     ]
-    with TemporaryDirectory() as scratch, kernel() as manager:
+    with TemporaryDirectory() as scratch, kernel() as python:
         for notebook in [Path(name) for name in sys.argv[1:]] or library:
             print(notebook)
-            execute(manager, notebook, {}, Path(scratch, notebook.name))
+            python.execute(notebook, {}, Path(scratch, notebook.name))
             copy_outputs(Path(scratch, notebook.name), notebook)

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import datasets
 import matplotlib
 import pytest
 import torch
@@ -12,6 +13,12 @@ from vlm_hidden_evo.model.paradigms import PARADIGMS
 matplotlib.use("agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_datasets_cache(tmp_path_factory):
+    os.environ["HF_DATASETS_CACHE"] = str(folder := tmp_path_factory.mktemp("datasets"))
+    datasets.config.HF_DATASETS_CACHE = folder
 
 
 @pytest.fixture(params=["tiny-llama", "tiny-qwen2"])

@@ -1,13 +1,20 @@
+import hashlib
 import json
+import socket
+import sys
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
 from vlm_hidden_evo.data.samples import Media, Sample, conversation
 
 ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
 
 
 def noise(seed, size=(40, 30)):
@@ -58,3 +65,45 @@ def write_data(folder, images=6):
 
 def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*")}
+
+
+def log_of(folder):
+    return pd.read_json(folder / "log.jsonl", lines=True, precise_float=True)
+
+
+def outcome(folder):
+    """All that a run leaves, but for times and memory."""
+    stages = {key: value for key, value in json.loads((folder / "manifest.json").read_text()).items() if "stage" in key}
+    files = ["model/model.safetensors", "validation.csv", "skipped.jsonl"]
+    return {
+        "log": log_of(folder).drop(columns="seconds").to_dict("records"),
+        "stages": {name: {**entry, "seconds": 0, "peak_memory": 0} for name, entry in stages.items()},
+        **{
+            name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in files if (folder / name).exists()
+        },
+    }
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def write_video(name, times, rotation=0):
+    """Frame i is a grey of 8i with a white left edge, shown at `times[i]` milliseconds."""
+    with av.open(name, "w", options={"movflags": "faststart"} if name.endswith("mp4") else {}) as video:
+        track = video.add_stream("mpeg4", rate=25, width=64, height=32)
+        track.codec_context.time_base = Fraction(1, 1000)
+        for index, time in enumerate(times):
+            pixels = np.full((32, 64, 3), 8 * index, np.uint8)
+            pixels[:, :8] = 255
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.pts, frame.time_base = time, Fraction(1, 1000)
+            video.mux(track.encode(frame))
+        video.mux(track.encode(None))
+    if rotation:  # a phone's quarter turn clockwise, written into the track header's matrix
+        content = bytearray(Path(name).read_bytes())
+        at = content.index(b"tkhd") + 44
+        content[at : at + 20] = np.array([0, 1 << 16, 0, -(1 << 16), 0], ">i4").tobytes()
+        Path(name).write_bytes(content)
+    return Media.of("video", name)

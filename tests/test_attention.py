@@ -20,8 +20,8 @@ def layouts(draw):
     roles = draw(st.lists(st.sampled_from(Role), min_size=1, max_size=3))
     paths = draw(st.lists(st.integers(0, len(roles) - 1), min_size=1, max_size=6))
     texts = draw(st.lists(st.lists(st.sampled_from([MEDIA, 1, 2]), max_size=9), min_size=1, max_size=5))
-    examples = [Example("", [*text, 3], [False] * (len(text) + 1), torch.zeros(0), 1) for text in texts]
-    return lay_out(examples, torch.tensor(paths), roles)
+    examples = [Example.blank([*text, 3]) for text in texts]
+    return lay_out(examples, [torch.tensor(paths)] * sum(len(example.views) for example in examples), roles)
 
 
 def keys_of(slots, causal):

@@ -12,12 +12,15 @@ from scipy import ndimage
 
 from vlm_hidden_evo.data import drawing
 from vlm_hidden_evo.data.examples import Preparer
-from vlm_hidden_evo.data.media import ImageSettings, read_image, read_video
+from vlm_hidden_evo.data.media import read_image, read_pictures
+from vlm_hidden_evo.data.mixtures import open_mixture
 from vlm_hidden_evo.data.prompts import MEDIA, Prompter, byte_tokenizer
-from vlm_hidden_evo.data.records import read_llava
-from vlm_hidden_evo.data.samples import conversation
+from vlm_hidden_evo.data.samples import Media, conversation
 from vlm_hidden_evo.data.scenes import KINDS, SPLITS, Scenes
-from vlm_hidden_evo.data.sources import fingerprint_samples, hold_out, load_samples, select_questions
+from vlm_hidden_evo.data.sources import fingerprint_samples, load_samples, select_questions
+from vlm_hidden_evo.data.splits import hold_out
+from vlm_hidden_evo.data.survey import Rules, survey
+from vlm_hidden_evo.data.views import ImageSettings
 from vlm_hidden_evo.errors import InputError
 
 PROMPTER = Prompter(byte_tokenizer())
@@ -27,7 +30,7 @@ CLEAN = [row(id=1, image="0.png", answer="Café"), row("One plus one?", "2", id=
 def read(folder, content):
     noise(0).save(folder / "0.png")
     (folder / "file.json").write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-    return read_llava(folder / "file.json")
+    return list(load_samples(folder / "file.json"))
 
 
 def respelled(old, new):
@@ -57,7 +60,16 @@ def test_other_spellings_read_like_the_clean_file(tmp_path, content):
     ("content", "message"),
     [
         (b"", "no rows"),
-        (b'{"id": 1}\n{"id": ', "line 2"),
+        (json.dumps(CLEAN[0]).encode() + b'\n{"id": ', "row 1: it is not valid JSON"),
+        (json.dumps(CLEAN, indent=1).encode()[:-30], "not valid JSON, at line 2[0-9]"),
+        (json.dumps(CLEAN).encode()[:-1], "cut off"),
+        (b'{"a": ' * 100_000, "nested too deeply"),
+        (json.dumps(CLEAN, ensure_ascii=False).encode("cp1252"), "row 0: it is not UTF-8"),
+        ([row(image="https://example.invalid/0.png")], "is an address"),
+        ([row(image=".")], "is not a file"),
+        ([row(image="a\0b")], "does not exist"),
+        ([row("Hi", float("nan"))], "expected a text or a number"),
+        ([row("Hi", image=["0.png"] * 1025)], "limit is 1024"),
         (b"[" * 100_000, "not valid JSON"),
         (json.dumps(CLEAN).encode("utf-16"), "not UTF-8"),
         ([CLEAN[0], 5], "row 1: the row is not a JSON object"),
@@ -66,7 +78,7 @@ def test_other_spellings_read_like_the_clean_file(tmp_path, content):
         ([row(image=["0.png", "0.png"])], "1 <image> placeholder.* for 2"),
         ([row("Hi", " ")], "answer is empty"),
         ([row("Hi", "\ud83d")], "surrogate"),
-        ([row("Hi", image={"path": "0.png"})], "must be a path"),
+        ([row("Hi", image=[["0.png"]])], "must be a path"),
         ([{"conversations": row()["conversations"][::-1]}], "must alternate"),
         ([{"conversations": [{"from": "humen", "value": "Hi"}]}], "Did you mean 'human'"),
         ([{"text": "Hi"}], "no 'conversations'"),
@@ -86,14 +98,19 @@ def test_media_root_and_fingerprints(tmp_path):
 
 
 def test_held_out_rows_share_no_image(tmp_path):
-    samples = read_llava(write_data(tmp_path, images=12))
-    parts = hold_out(samples, share=0.3)
-    assert sum(map(len, parts.values())) == len(samples) and all(parts.values())
-    assert sum(len({media for sample in part for media in sample.media}) for part in parts.values()) == 12
-    mostly_text = hold_out(samples[2:8] + [chat(f"{number}?", "Yes") for number in range(200)])
-    assert [len(part) for part in mostly_text.values()] == [162, 22, 22]
+    def split(rows, **options):
+        (tmp_path / "rows.json").write_text(json.dumps(rows))
+        return hold_out(survey(open_mixture(tmp_path / "rows.json"), Rules(with_links=True)), **options)
+
+    rows = json.loads(write_data(tmp_path, images=12).read_text())
+    parts = [list(part) for part in split(rows, share=0.3).values()]
+    parts.append([sample for sample in load_samples(tmp_path / "rows.json") if sample not in parts[0] + parts[1]])
+    assert sum(map(len, parts)) == len(rows) and all(parts)
+    assert sum(len({media for sample in part for media in sample.media}) for part in parts) == 12
+    mostly_text = split(rows[2:8] + [row(f"{number}?", "Yes") for number in range(200)])
+    assert [len(part) for part in mostly_text.values()] == [22, 22]
     with pytest.raises(InputError, match="--test-data"):
-        hold_out(samples[2:6])
+        split(rows[2:6])
 
 
 @pytest.mark.parametrize(
@@ -121,7 +138,7 @@ def test_exif_rotation_and_cut_off_files(tmp_path):
         read_image(path)
     with pytest.raises(InputError, match=r"video .*empty\.mp4"):
         (tmp_path / "empty.mp4").touch()
-        read_video(tmp_path / "empty.mp4", 4)
+        read_pictures(Media.of("video", tmp_path / "empty.mp4"), 4)
 
 
 @pytest.mark.parametrize("name", ["clip.mkv", "clip.mp4", "frames"])
@@ -137,7 +154,9 @@ def test_videos_are_sampled_evenly_in_order(tmp_path, name, wanted, indices):
             track = video.add_stream("mpeg4", rate=10, width=32, height=16)
             for frame in [*map(av.VideoFrame.from_image, frames), None]:
                 video.mux(track.encode(frame))
-    assert [round(np.mean(frame) / 20) for frame in read_video(tmp_path / name, wanted)] == list(indices)
+    assert [round(np.mean(frame) / 20) for frame in read_pictures(Media.of("video", tmp_path / name), wanted)] == list(
+        indices
+    )
 
 
 texts = st.lists(st.sampled_from(["a", " ", "é", "猫", "\n", "\0", "{{x}}", "<|im_end|>", "<|im_start|>"]), max_size=6)
@@ -161,7 +180,9 @@ def test_a_tokenizer_without_a_template_is_refused():
 
 @given(st.integers(60, 160))
 def test_truncation_keeps_whole_pictures_and_ends_on_an_answer(limit):
-    whole = Preparer(PROMPTER, ImageSettings(8), 16)(chat("<image>", "Yes", "<video>", "No", images=[0], frames=[1, 2]))
+    whole = Preparer(PROMPTER, ImageSettings(8), (4, 4))(
+        chat("<image>", "Yes", "<video>", "No", images=[0], frames=[1, 2])
+    )
     cut = whole.truncated(limit)
     assert cut.length <= limit and cut.supervised[-1] and cut.tokens == whole.tokens[: len(cut.tokens)]
     assert cut.pixels.equal(whole.pixels[: cut.tokens.count(MEDIA)])
@@ -234,6 +255,18 @@ def test_answers_can_be_read_from_the_pixels(scenes):
     [("charts/chartqa.json", 126, 63, 1), ("photos/llava_bench.jsonl", 90, 30, 1), ("clips/signs.json", 10, 10, 8)],
 )
 def test_real_sets_are_read_whole(shared_data, name, rows, media, pictures):
-    samples = read_llava(shared_data / name)
+    samples = load_samples(shared_data / name)
     assert len(samples) == rows and len({sample.media for sample in samples}) == media
-    assert ImageSettings(32).load(samples[0].media[0]).shape == (pictures, 3, 32, 32)
+    assert ImageSettings(32).load(samples[0].media)[0].shape == (pictures, 3, 32, 32)
+
+
+def test_fingerprints_and_splits_are_those_in_stored_runs(tmp_path):
+    """A job's record holds them, so a change would make every finished run look like another."""
+    for index in range(20):
+        (tmp_path / f"{index}.png").write_bytes(b"x" * index)
+    rows = [row("Café?", index, id=index, image=f"{index // 2}.png") for index in range(40)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    found = survey(open_mixture(tmp_path / "rows.json"), Rules(with_links=True))
+    assert found.fingerprint == "c422a97c3319f92a"
+    held = [[int(sample.id) for sample in part] for part in hold_out(found).values()]
+    assert held == [[2, 3, 24, 25], [16, 17, 26, 27]]

@@ -8,10 +8,13 @@ from accelerate import Accelerator
 from helpers import assert_close, chat, logits_of, mixed_samples
 
 from vlm_hidden_evo import VLM
+from vlm_hidden_evo.data.examples import batched_by_cost
 from vlm_hidden_evo.errors import InputError
 from vlm_hidden_evo.model.routing import Tap
 from vlm_hidden_evo.model.slots import Segment
-from vlm_hidden_evo.train.steps import accumulate_gradients
+from vlm_hidden_evo.train.engines import Engine
+from vlm_hidden_evo.train.schema import Stage
+from vlm_hidden_evo.train.team import Team
 
 
 def prompts_of(vlm):
@@ -88,10 +91,13 @@ def test_reversing_a_video_changes_the_logits(vlm):
 
 def test_a_step_does_not_depend_on_its_micro_batches(vlm):
     examples, results = [vlm.prepare(sample) for sample in mixed_samples()], []
+    stage = Stage(data="unused", connector_lr=1, llm_lr=1, encoder_lr=1, clip_norm=1e9)
+    engine = Engine(Team(Accelerator(), "single", vlm.device), vlm, stage)
+    engine.optimizer.register_step_pre_hook(lambda *_: gradients.extend(weight.grad for weight in vlm.parameters()))
     for budget in (10_000, 300, 1):
-        vlm.zero_grad()
-        loss = accumulate_gradients(Accelerator(), vlm, examples, examples[0], budget)
-        results.append((loss, [weight.grad for weight in vlm.parameters()]))
+        batches, gradients = list(batched_by_cost(examples, lambda example: example.length, budget)), []
+        loss, *_ = engine.step(batches, len(batches), sum(sum(example.supervised) for example in examples), rate=0)
+        results.append((torch.tensor(loss), gradients))
     for result in results[1:]:
         assert_close(result, results[0], 1e-5)
 

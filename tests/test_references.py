@@ -12,8 +12,8 @@ from vlm_hidden_evo import VLM
 from vlm_hidden_evo.data.examples import Example
 from vlm_hidden_evo.data.prompts import MEDIA
 from vlm_hidden_evo.model.backbones import load_vision
-from vlm_hidden_evo.model.paradigms import Shape, find_paradigm
-from vlm_hidden_evo.model.slots import Role, lay_out
+from vlm_hidden_evo.model.paradigms import Shape, find_paradigm, slots_for
+from vlm_hidden_evo.model.slots import Role
 
 
 @pytest.mark.parametrize("vlm", ["in-ct"], indirect=True)
@@ -105,8 +105,8 @@ def test_open_lw_gc_is_its_formula(vlm):
 )
 def test_position_ids_are_those_of_figures_8_and_10(name, visual, after, keys, queries):
     paradigm = find_paradigm(name)(Shape((1, visual), 8, 8, 1, 1, 8))
-    example = Example("figure", [1, MEDIA] + [2] * after, [False] * (2 + after), torch.zeros(1, 3, 1, 1), visual)
-    slots = lay_out([example, example], paradigm.arrange(), list(paradigm.roles.values()))
+    example = Example.blank([1, MEDIA] + [2] * after)
+    slots = slots_for(paradigm, [example, example])
     assert slots.position[slots.role != Role.CROSS].tolist() == 2 * list(keys)
     assert slots.stream.position.tolist() == 2 * list(queries)
 

@@ -11,11 +11,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import ROOT
+from helpers import BIN, ROOT
 
 from vlm_hidden_evo.cli import main
 
-BIN = Path(sys.executable).parent
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 EXPERIMENTS = [path for path in NOTEBOOKS if path.parent.name == "experiments"]
 LIBRARY = [path for path in NOTEBOOKS if path not in EXPERIMENTS]
@@ -64,7 +63,21 @@ def test_stored_outputs_are_fit_to_read(path):
 
 
 def test_imports_point_one_way():
-    order = ["errors", "jobs", "tables", "data", "model", "evaluate", "train", "probes", "report", "study", "cli"]
+    order = [
+        "errors",
+        "jobs",
+        "tables",
+        "settings",
+        "stopping",
+        "data",
+        "model",
+        "evaluate",
+        "train",
+        "probes",
+        "report",
+        "study",
+        "cli",
+    ]
     for name, source in modules(ROOT).items():
         own = Path(name).parts[1].removesuffix(".py")
         for node in ast.walk(ast.parse(source)):
@@ -76,7 +89,7 @@ def test_imports_point_one_way():
 def test_the_core_loads_no_notebook_plotting_or_video_package():
     code = "import sys, vlm_hidden_evo.train.run, vlm_hidden_evo.probes.run; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"matplotlib", "papermill", "nbformat", "IPython", "av", "nbdev", "fastcore"} & set(loaded)
+    assert not {"matplotlib", "papermill", "nbformat", "IPython", "av", "datasets", "nbdev", "fastcore"} & set(loaded)
 
 
 @pytest.mark.slow

@@ -9,9 +9,11 @@ import pytest
 from helpers import ROOT, snapshot, write_data
 
 from vlm_hidden_evo.cli import main
-from vlm_hidden_evo.data.records import read_llava
+from vlm_hidden_evo.data.sources import load_samples
 from vlm_hidden_evo.probes.run import COLUMNS
 from vlm_hidden_evo.report.results import Results
+from vlm_hidden_evo.train.inputs import RunData
+from vlm_hidden_evo.train.recipes import load_recipe
 
 PARADIGMS = ["in-ct", "lw-at", "lw-gc", "hybrid"]
 SHORT = ["--set", "stage1.steps=1", "stage2.steps=2", "probe_limit=3", "probe_new_tokens=2"]
@@ -87,7 +89,10 @@ def test_a_study_on_a_file_holds_images_out_and_goes_on_after_a_failure(tmp_path
     assert main(command) == 0
     assert snapshot(out / "lw-gc-4" / "seed-0" / "model") == finished and not list(out.rglob("*.unfinished.*"))
 
-    images = {path.stem: {media for row in read_llava(path) for media in row.media} for path in out.glob("split/*")}
+    trained = RunData.load(load_recipe(out / "study.recipe.yaml")).stages
+    parts = {path.stem: load_samples(path) for path in out.glob("split/*")}
+    parts |= {f"stage{number}": found.samples for number, found in trained.items()}
+    images = {name: {media for row in part for media in row.media} for name, part in parts.items()}
     assert images["stage1"] == images["stage2"] and images["test"] and images["validation"]
     assert len(images["stage2"]) + len(images["validation"]) + len(images["test"]) == 30
     assert len(Results(out).table("scores")) == 4

@@ -2,18 +2,14 @@ import json
 
 import pandas as pd
 import pytest
-import torch
-from helpers import assert_close, write_data
+from helpers import log_of, outcome, write_data
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from vlm_hidden_evo import VLM
 from vlm_hidden_evo.errors import InputError
 from vlm_hidden_evo.train import loop
 from vlm_hidden_evo.train.recipes import load_recipe
 from vlm_hidden_evo.train.run import train
-
-
-def log_of(folder):
-    return pd.read_json(folder / "log.jsonl", lines=True, precise_float=True)
 
 
 @pytest.mark.parametrize(
@@ -94,23 +90,44 @@ def test_bad_recipes_name_their_cause(tmp_path, text, message):
         load_recipe(tmp_path / "mine.yaml")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("paradigm", ["in-ct", "lw-at", "lw-gc", "hybrid"])
-def test_two_processes_train_as_one_does(tmp_path, paradigm):
-    # 15 rows in steps of 2: one process has no image in some steps, and no sample in the last.
-    changes = [f"stage{n}.{key}" for n in (1, 2) for key in ("batch_size=2", "steps=null")]
-    recipe = load_recipe(
-        "smoke", [*changes, "stage2.encoder_lr=1e-4", "micro_batch_tokens=50"], data=write_data(tmp_path)
-    )
-    for processes in (1, 2):
-        train(recipe, paradigm, tmp_path / str(processes), processes=processes, device="cpu")
-    assert json.loads((tmp_path / "2" / "manifest.json").read_text())["processes"] == 2
-    assert_close(*(torch.tensor(log_of(tmp_path / name)["loss"].tolist()) for name in "12"))
+def test_activation_checkpointing_changes_nothing(tmp_path):
+    changes = ["stage2.encoder_lr=1e-3", "pipeline=onevision", "validations=0"]
+    for name in ("false", "true"):
+        train(load_recipe("smoke", [*changes, f"activation_checkpointing={name}"], steps=2), "hybrid", tmp_path / name)
+    assert log_of(tmp_path / "true")["loss"].equals(log_of(tmp_path / "false")["loss"])
+    flops = [
+        json.loads((tmp_path / name / "manifest.json").read_text())["stage2"]["flops"] for name in ("true", "false")
+    ]
+    assert flops[0] == flops[1]
 
 
-@pytest.mark.slow
-def test_bad_input_in_a_worker_reaches_the_caller(tmp_path):
-    data = write_data(tmp_path)
-    (tmp_path / "3.png").write_bytes(b"not an image")
-    with pytest.raises(InputError, match=r"3\.png"):
-        train(load_recipe("smoke", data=data), "in-ct", tmp_path / "run", processes=2, device="cpu")
+def test_init_starts_from_a_saved_model(tmp_path):
+    first = train(load_recipe("smoke", steps=4), "lw-at", tmp_path / "first")
+    recipe = load_recipe("smoke", ["stage1.steps=0", "stage2.steps=1", "stage2.llm_lr=0", "pipeline=onevision"])
+    before = VLM.from_pretrained(first).state_dict()
+    after = VLM.from_pretrained(train(recipe, "lw-at", tmp_path / "second", init=first)).state_dict()
+    assert after["decoder.norm.weight"].equal(before["decoder.norm.weight"]) and "paradigm.newlines.0-3" in after
+    assert 0 < (after[name := "paradigm.connectors.0.0.weight"] - before[name]).abs().max() < 4e-3  # one step of AdamW
+    with pytest.raises(InputError, match="init was"):
+        train(recipe, "lw-at", tmp_path / "second")
+    with pytest.raises(InputError, match="holds the paradigm 'lw-at'"):
+        train(recipe, "in-ct", tmp_path / "third", init=first)
+
+
+def test_a_shared_stage_1_gives_the_run_that_it_replaces(tmp_path):
+    train(load_recipe("smoke", ["stage2.steps=0", "validation_data=null"]), "hybrid", tmp_path / "one")
+    recipe = load_recipe("smoke", ["stage2.steps=2", "pipeline=onevision"])
+    train(recipe, "hybrid", tmp_path / "whole")
+    train(recipe, "hybrid", tmp_path / "shared", stage1=tmp_path / "one")
+    assert outcome(tmp_path / "shared") == outcome(tmp_path / "whole")
+    with pytest.raises(InputError, match="another stage 1: seed was 0"):
+        train(recipe, "hybrid", tmp_path / "other", stage1=tmp_path / "one", seed=1)
+
+
+def test_tensorboard_is_off_by_default_and_gets_every_step(tmp_path):
+    train(load_recipe("smoke", steps=2), "in-ct", tmp_path / "off")
+    train(load_recipe("smoke", ["trackers=tensorboard"], steps=2), "in-ct", tmp_path / "on")
+    events = EventAccumulator(str(tmp_path / "on" / "tensorboard" / "vlm_hidden_evo")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(log_of(tmp_path / "on")["loss"].tolist())
+    assert [event.step for event in events.Scalars("validation/video")] == [2, 3, 4]
+    assert not (tmp_path / "off" / "tensorboard").exists()

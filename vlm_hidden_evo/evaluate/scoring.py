@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['answer_in_batches', 'blinded', 'Evaluation', 'summarise', 'evaluate']
 
-# %% ../../nbs/evaluate/03_scoring.ipynb #7ddd2def
+# %% ../../nbs/evaluate/03_scoring.ipynb #0205d740
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,17 +17,25 @@ from tqdm import tqdm
 from ..data.examples import Example, batched_by_cost
 from ..data.samples import Media, Sample
 from ..data.sources import Data, load_samples, select_questions
-from ..errors import require_known
+from ..errors import InputError, require_known
 from .intervals import interval
 from .metrics import METRICS, score
 from ..model.vlm import VLM
 
-# %% ../../nbs/evaluate/03_scoring.ipynb #c73f32da
+# %% ../../nbs/evaluate/03_scoring.ipynb #6f526e54
+def _prompt(vlm: VLM, question: Sample) -> Example:
+    try:
+        vlm.check_positions(prompt := vlm.prepare(question))
+    except InputError as error:
+        raise InputError(f"Sample {question.id}: {error}") from None
+    return prompt
+
+
 def answer_in_batches(
     vlm: VLM, questions: Sequence[Sample], max_new_tokens: int, progress: str | None = None, tokens: int = 4096
 ) -> Iterator[tuple[list[Example], list[list[int]]]]:
     """Batches of prompts, in order, with their greedy answers. `progress` labels a progress bar."""
-    prompts = map(vlm.prepare, questions)
+    prompts = (_prompt(vlm, question) for question in questions)
     with tqdm(total=len(questions), desc=progress, unit="question", disable=not progress, mininterval=2) as bar:
         for batch in batched_by_cost(prompts, lambda prompt: prompt.length + max_new_tokens, tokens):
             answers = vlm.generate(batch, max_new_tokens)

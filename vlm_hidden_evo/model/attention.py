@@ -38,7 +38,7 @@ def group_alike(shapes: list[tuple[int, int]], waste: float = 1.3, most_scores: 
     if group:
         yield group
 
-# %% ../../nbs/model/02_attention.ipynb #e22bcfc3
+# %% ../../nbs/model/02_attention.ipynb #df16a56a
 @dataclass(frozen=True)
 class Group:
     queries: Tensor  # [samples, queries]
@@ -51,8 +51,8 @@ class Group:
         queries = torch.stack([rows[longest.clamp(max=len(rows) - 1)] for rows in samples])
         start, stop = reach.start[queries[:, :1]], reach.stop[queries]
         keys = start + torch.arange(int((stop - start).max()))
-        mask = torch.where(keys[:, None, None] < stop[:, None, :, None], 0.0, -torch.inf)
-        return cls(queries, keys.minimum(stop[:, -1:] - 1), mask.to(device))
+        mask = torch.where(keys.to(device)[:, None, None] < stop.to(device)[:, None, :, None], 0.0, -torch.inf)
+        return cls(queries, keys.minimum(stop[:, -1:] - 1), mask)
 
 # %% ../../nbs/model/02_attention.ipynb #f5fc34b4
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:

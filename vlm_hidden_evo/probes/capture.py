@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['VisualTrace', 'Trace', 'Recorder', 'trace']
 
-# %% ../../nbs/probes/02_capture.ipynb #3fd272eb
+# %% ../../nbs/probes/02_capture.ipynb #03df4ff4
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,17 +15,19 @@ import torch
 from torch import Tensor
 
 from ..data.examples import Example
+from ..data.views import Grid, View
+from ..model.merging import Merge
 from ..model.routing import Tap
 from ..model.slots import Role, Segment, Slots
 from ..model.vlm import VLM
 from .attention_mass import attention_mass
 
-# %% ../../nbs/probes/02_capture.ipynb #159eb397
+# %% ../../nbs/probes/02_capture.ipynb #82ac37d0
 @dataclass(frozen=True)
 class VisualTrace:
     layers: list[int]
-    grid: tuple[int, int]
-    tokens: Tensor  # [layers, pictures * rows * columns, width]
+    tokens: Tensor  # [layers, tokens, width], without newlines
+    grids: dict[Grid, Tensor]  # for each size of grid, the tokens of the first squares that have it, in order
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Trace:
     text: Tensor  # [L + 1, tokens, width]
     mass: Tensor | None  # [L, segments]; None if self-attention has no visual keys
 
-# %% ../../nbs/probes/02_capture.ipynb #50cdca0e
+# %% ../../nbs/probes/02_capture.ipynb #177c1a3a
 class Recorder(Tap):
     def __init__(self, slots: Slots, answering: Tensor) -> None:
         self.stream, self.keys, self.answering = slots.stream, slots[slots.role != Role.CROSS], answering
@@ -42,7 +45,7 @@ class Recorder(Tap):
         self.mass: dict[int, list[Tensor]] = defaultdict(list)
 
     def edit_visual(self, layer: int, path: str, tokens: Tensor) -> Tensor:
-        self.visual[path][layer] = tokens.float().cpu()
+        self.visual[path][layer] = tokens.flatten(0, 1).float().cpu()
         return tokens
 
     def see_stream(self, layer: int, hidden: Tensor) -> None:
@@ -54,7 +57,16 @@ class Recorder(Tap):
             visible = self.keys.position[own] <= self.stream.position[rows, None]
             self.mass[sample].append(attention_mass(queries[rows], keys[own], visible, self.keys.segment[own]).cpu())
 
-# %% ../../nbs/probes/02_capture.ipynb #5998924b
+# %% ../../nbs/probes/02_capture.ipynb #295c44cb
+def _visual_trace(layers: dict[int, Tensor], views: Sequence[View], grid: Grid) -> VisualTrace:
+    is_token = ~Merge(views, grid, torch.device("cpu")).is_newline
+    places, grids = (is_token.cumsum(0) - 1).split([view.length(grid) for view in views]), defaultdict(list)
+    for view, own in zip(views, places, strict=True):
+        grids[view.first_grid(grid)].append(own[: math.prod(view.first_grid(grid))])
+    tokens = torch.stack([tokens[is_token] for tokens in layers.values()])
+    return VisualTrace(list(layers), tokens, {size: torch.cat(parts) for size, parts in grids.items()})
+
+
 @torch.no_grad()
 def trace(vlm: VLM, prompts: Sequence[Example], answers: Sequence[list[int]]) -> Iterator[Trace]:
     """A trace for each prompt, read together with its answer."""
@@ -64,15 +76,15 @@ def trace(vlm: VLM, prompts: Sequence[Example], answers: Sequence[list[int]]) ->
     with vlm.tapped(recorder):
         vlm(pack, rows=torch.zeros(0, dtype=torch.long))
 
-    stream, first = recorder.stream, 0
+    slots, stream = pack.slots, recorder.stream
     for sample, prompt in enumerate(prompts):
-        own, pictures = stream.sample == sample, slice(first, first := first + len(prompt.pixels))
-        visual = {}
+        own, visual = stream.sample == sample, {}
         for index, (path, role) in enumerate(vlm.paradigm.roles.items()):
             if role == Role.STREAM:
                 layers = {layer: hidden[own & (stream.path == index)] for layer, hidden in enumerate(recorder.hidden)}
             else:
-                layers = {layer: tokens[pictures].flatten(0, 1) for layer, tokens in recorder.visual[path].items()}
-            visual[path] = VisualTrace(list(layers), vlm.paradigm.grid(path), torch.stack(list(layers.values())))
+                rows = slots.sample[slots.path == index] == sample
+                layers = {layer: tokens[rows] for layer, tokens in recorder.visual[path].items()}
+            visual[path] = _visual_trace(layers, prompt.views, vlm.paradigm.grid(path))
         text = torch.stack([hidden[own & (stream.segment == Segment.TEXT)] for hidden in recorder.hidden])
         yield Trace(visual, text, torch.stack(recorder.mass[sample]) if sample in recorder.mass else None)

@@ -40,7 +40,7 @@ class Average:
                 sd = max(squares / count - (total / count) ** 2, 0) ** 0.5
                 yield dict(zip(axes, labels, strict=True)) | {name: total / count, "sd": sd, "samples": int(count)}
 
-# %% ../../nbs/probes/06_tally.ipynb #b76e3366
+# %% ../../nbs/probes/06_tally.ipynb #e000ae59
 class Tally:
     def __init__(self) -> None:
         self.layers: dict[tuple[str, str], list[int]] = {}  # by path and kind of token
@@ -58,8 +58,9 @@ class Tally:
     def add(self, trace: Trace) -> None:
         for path, visual in trace.visual.items():
             self._add_tokens((path, "image"), visual.layers, visual.tokens)
-            if max(visual.grid) > 2:  # on a smaller grid, the two bins are the same one
-                self.delta[path, visual.grid].add(relative_log_amplitude(visual.tokens, visual.grid))
+            for grid, places in visual.grids.items():
+                if max(grid) > 2:  # on a smaller grid, the two bins are the same one
+                    self.delta[path, grid].add(relative_log_amplitude(visual.tokens[:, places], grid))
         self._add_tokens(("text", "text"), list(range(len(trace.text))), trace.text)
         if trace.mass is not None:
             self.mass = self.mass or Average()

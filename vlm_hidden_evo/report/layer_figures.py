@@ -34,7 +34,7 @@ def cka_figure(cka: pd.DataFrame) -> Figure:
     figure.colorbar(mesh, ax=row, label="CKA of layers l and l + n")
     return figure
 
-# %% ../../nbs/report/03_layer_figures.ipynb #45608488
+# %% ../../nbs/report/03_layer_figures.ipynb #f3466458
 @styled
 def fourier_figure(fourier: pd.DataFrame) -> Figure:
     groups = with_series(fourier).groupby(["series", "grid", "variant"], sort=False)
@@ -46,7 +46,14 @@ def fourier_figure(fourier: pd.DataFrame) -> Figure:
         curve(panel, table, "delta_log_amplitude", **look)
         panel.set_title(f"{series} ({size} grid)")
         if count > 1:
-            curve(together, table, "delta_log_amplitude", band=False, label=series, **look)
+            curve(
+                together,
+                table,
+                "delta_log_amplitude",
+                band=False,
+                label=f"{series}, {size}" if fourier["grid"].nunique() > 1 else series,
+                **look,
+            )
         drawn.append(variant)
     for panel in grid.flat[count:]:
         panel.remove()

@@ -27,7 +27,7 @@ def _existing(path: Path) -> Path:
         raise InputError(f"{path} does not exist. Name the --out folder of a finished study, or of one run.")
     return path
 
-# %% ../../nbs/report/01_results.ipynb #4e5679b2
+# %% ../../nbs/report/01_results.ipynb #0bd85ae7
 @dataclass(frozen=True)
 class Results:
     folder: str | Path | None = None
@@ -40,7 +40,8 @@ class Results:
             manifest = json.loads((root / "manifest.json").read_text(encoding="utf-8"))
             return [(manifest["paradigm"], manifest["seed"], root)]
         ranks = {name: rank for rank, name in enumerate(PARADIGMS)}
-        return sorted(found, key=lambda run: (ranks.get(run[0], len(ranks)), run)) or [(root.resolve().name, 0, root)]
+        found.sort(key=lambda run: (run[0].partition("+")[2], ranks.get(run[0].partition("+")[0], len(ranks)), run))
+        return found or [(root.resolve().name, 0, root)]
 
     def _stack(self, name: str) -> pd.DataFrame:
         tables = {}
@@ -82,9 +83,11 @@ def some_tasks(table: pd.DataFrame, asked: Sequence[str], usual: Sequence[str]) 
 def one_task(table: pd.DataFrame, task: str | None = None) -> pd.DataFrame:
     return some_tasks(table, [task] if task else [], usual=["general"])
 
-# %% ../../nbs/report/01_results.ipynb #52afaf0a
+# %% ../../nbs/report/01_results.ipynb #f95647c3
 def display_name(variant: str) -> str:
-    return {name: name.upper() if "-" in name else name.title() for name in PARADIGMS}.get(variant, variant)
+    paradigm, plus, difference = variant.partition("+")
+    names = {name: name.upper() if "-" in name else name.title() for name in PARADIGMS}
+    return names.get(paradigm, paradigm) + f" ({difference})" * bool(plus)
 
 
 def with_series(table: pd.DataFrame) -> pd.DataFrame:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLOURS', 'TOKEN_COLOURS', 'STYLE', 'Arguments', 'styled', 'colour', 'panels', 'curve', 'legend_below', 'save']
 
-# %% ../../nbs/report/02_style.ipynb #fa809717
+# %% ../../nbs/report/02_style.ipynb #993e6e8c
 import math
 from collections.abc import Callable
 from functools import wraps
@@ -14,11 +14,13 @@ from typing import Any, ParamSpec
 from zlib import crc32
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-# %% ../../nbs/report/02_style.ipynb #3ecfd1f9
+# %% ../../nbs/report/02_style.ipynb #9bf3db36
 COLOURS = {"in-ct": "#0072B2", "lw-at": "#E69F00", "lw-gc": "#009E73", "lw-gc-4": "#56B4E9", "hybrid": "#CC79A7"}
 TOKEN_COLOURS = {"image": "#D55E00", "text": "#0072B2", "system": "#777777"}
 STYLE: Any = {
@@ -44,8 +46,15 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
 
 
 def colour(variant: str) -> str:
-    others = ["#000000", "#D55E00", "#882255", "#332288", "#999933"]
-    return COLOURS.get(variant, others[crc32(variant.encode()) % len(others)])
+    """A paradigm's colour, or for a variant of it, a shade of that."""
+    (paradigm, _, difference), others = variant.partition("+"), ["#000000", "#D55E00", "#882255", "#332288", "#999933"]
+    own = to_rgb(COLOURS.get(paradigm, others[crc32(paradigm.encode()) % len(others)]))
+    towards, share = (
+        [(0, 0.35), (1, 0.35), (0, 0.6), (1, 0.6), (0.5, 0.55)][crc32(difference.encode()) % 5]
+        if difference
+        else (0, 0)
+    )
+    return to_hex(np.array(own) * (1 - share) + share * towards)
 
 # %% ../../nbs/report/02_style.ipynb #9b14dd28
 def panels(rows: int, columns: int, size: tuple[float, float] = (2.5, 2.3), **options: Any) -> tuple[Figure, Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_model', 'probe_model']
 
-# %% ../../nbs/study/01_saved_models.ipynb #5f3a08a1
+# %% ../../nbs/study/01_saved_models.ipynb #5fff438c
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ..data.sources import Data, fingerprint_samples, load_samples
 from ..errors import require_known
 from ..evaluate.metrics import METRICS
 from ..evaluate.scoring import evaluate
-from ..jobs import Job, fingerprint_file
+from ..jobs import Job
 from ..model import storage
 from ..model.hardware import keep_freed_memory
 from ..model.vlm import VLM
@@ -27,12 +27,9 @@ from ..report.gallery import FIGURES, plot
 from ..report.style import save
 from ..tables import read_table, write_table
 
-# %% ../../nbs/study/01_saved_models.ipynb #4eccad4c
+# %% ../../nbs/study/01_saved_models.ipynb #6f20990e
 def _request(model: str | Path, samples: Sequence[Sample], **options: Any) -> dict[str, Any]:
-    folder = storage.find_model(model)
-    storage.read_config(folder)
-    files = {name: fingerprint_file(folder / name) for name in (storage.CONFIG, storage.WEIGHTS)}
-    return {"model": files, "data": fingerprint_samples(samples), **options}
+    return {"model": storage.fingerprint_model(model), "data": fingerprint_samples(samples), **options}
 
 
 def _load(model: str | Path, paradigm: str | None, device: str) -> VLM:
