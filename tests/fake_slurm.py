@@ -23,6 +23,8 @@ def command(name, arguments, queue):
         (queue / f"{number}.job").write_text(json.dumps(options | {"script": Path(words[0]).read_text()}))
         (queue / f"{number}.waiting").touch()
         print(f"{number};cluster")
+    elif name == "squeue" and "jobs" in options:
+        print("COMPLETING" if (queue / f"{options['jobs']}.cancelled").exists() else "RUNNING")
     elif name == "squeue":
         print(*(path.stem for path in queue.glob("*.waiting")), sep="\n")
     elif name == "scancel":
@@ -33,8 +35,9 @@ def command(name, arguments, queue):
         (queue / f"{words[1]}.waiting").touch()
     else:  # srun, with each task on a node of its own
         ranks = [{"SLURM_PROCID": str(rank), "SLURM_LOCALID": "0"} for rank in range(int(os.environ["SLURM_NTASKS"]))]
-        tasks = [subprocess.Popen(words, env=os.environ | rank) for rank in ranks]
-        signal.signal(signal.SIGUSR1, lambda number, _: [task.send_signal(number) for task in tasks])
+        tasks = [subprocess.Popen(arguments[arguments.index(words[0]) :], env=os.environ | rank) for rank in ranks]
+        for stop in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(stop, lambda number, _: [task.send_signal(number) for task in tasks])
         sys.exit(max(task.wait() for task in tasks))
 
 
@@ -77,8 +80,6 @@ class Cluster:
             process.send_signal(interrupt[0])
         if process.wait(timeout=600) == 0:
             self.finished.add(number)
-        elif interrupt and interrupt[0] == signal.SIGTERM and "requeue" in job:  # pre-emption
-            (self.queue / f"{number}.waiting").touch()
         return process.returncode
 
 

@@ -1,7 +1,7 @@
 """Runs of `train` in forked processes, which start in milliseconds. Run as a script, by the tests.
 
 Each entry of the JSON plan is a run: `out`, `paradigm`, `changes`, `data`, `processes`, and `kills`, a list of moments
-at which an attempt is ended by SIGKILL before the next one starts. A moment is a number of lines in the log, or "saving".
+at which an attempt is ended by SIGKILL. A moment is a number of lines in the log, or "saving".
 """
 
 import json

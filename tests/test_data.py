@@ -43,6 +43,8 @@ def respelled(old, new):
     [
         json.dumps(CLEAN, ensure_ascii=False, indent=2).encode("utf-8-sig"),
         "\r\n\r\n".join(["", *map(json.dumps, CLEAN), ""]).encode(),
+        "\r".join(map(json.dumps, CLEAN)).encode(),
+        "\n".join(json.dumps(each, indent=1).replace("{\n", "{", 1) for each in CLEAN).encode(),
         respelled('"human"', '" USER"'),
         respelled('"conversations"', '"Conversations"'),
         respelled('"2"', "2"),

@@ -220,7 +220,7 @@ def test_filters_by_source_need_no_images_and_never_match_nothing():
         "abc"
     )
     assert [sample.id for sample in survey(opened, Rules(sources=("ocr-vqa",))).samples] == ["e"]
-    with pytest.raises(InputError, match="Unknown source 'ocr-vq'. Did you mean 'OCR_VQA'"):
+    with pytest.raises(InputError, match=r"Unknown source 'ocr-vq'\. Did you mean 'OCR_VQA'"):
         survey(opened, Rules(exclude_sources=("synthdog*", "ocr-vq")))
 
 

@@ -141,7 +141,8 @@ def test_every_paradigm_skips_the_same_rows_and_records_each(tmp_path, capsys):
     ]
     (tmp_path / "data.json").write_text(json.dumps(rows))
     (tmp_path / "2.png").write_bytes(b"not an image")
-    command = f"train smoke --data {tmp_path}/data.json --set stage1.steps=0 stage2.steps=null stage2.batch_size=1 max_length=200".split()
+    command = ["train", "smoke", "--data", str(tmp_path / "data.json"), "--set", "max_length=200"]
+    command += ["stage1.steps=0", "stage2.steps=null", "stage2.batch_size=1"]
     assert main([*command, "--paradigm", "in-ct", "--out", str(tmp_path / "stops")]) == 2
     assert "row 15 (id lost)" in capsys.readouterr().err and not (tmp_path / "stops").exists()
     assert (

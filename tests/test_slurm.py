@@ -9,6 +9,7 @@ from helpers import log_of, outcome, write_data
 from vlm_hidden_evo.cli import main
 from vlm_hidden_evo.probes.run import COLUMNS
 from vlm_hidden_evo.report.results import Results
+from vlm_hidden_evo.study.slurm import requeue
 
 
 @pytest.fixture
@@ -38,6 +39,13 @@ def test_a_refused_job_takes_the_others_back(cluster, monkeypatch, capsys):
     monkeypatch.setenv("FAKE_SLURM_REFUSES", "score-lw-at-seed-0")
     assert main(["study", "smoke", "--slurm", "--out", "out"]) == 2
     assert "QOSMaxSubmit" in capsys.readouterr().err and not cluster.waiting()
+
+
+def test_a_cancelled_job_does_not_come_back(cluster, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    (cluster.queue / "7.cancelled").touch()
+    requeue([signal.SIGTERM])
+    assert not (cluster.queue / "7.waiting").exists()
 
 
 @pytest.mark.slow

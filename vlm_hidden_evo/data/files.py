@@ -61,7 +61,7 @@ def _value_spans(file: BinaryIO) -> Iterator[tuple[int, int]]:
     if depth:
         raise InputError(f"{file.name} is not valid JSON: its list is not closed. Was the file cut off?")
 
-# %% ../../nbs/data/03_files.ipynb #9cbc2f8e
+# %% ../../nbs/data/03_files.ipynb #7aa18731
 class JsonRows:
     """The rows of a JSON or JSON Lines file, as bytes."""
 
@@ -72,7 +72,8 @@ class JsonRows:
             if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 JSON or JSON Lines.")
             file.seek(len(head) - len(head := head.removeprefix(codecs.BOM_UTF8)))
-            find = _value_spans if re.match(rb"\s*(\[|\{\s*\n)", head) else _line_spans
+            # A list, a row that goes on past its line, or two rows on one: anything but JSON Lines.
+            find = _value_spans if re.match(rb'\s*(\[|.*[{,\[]\s*\n|.*\}[ \r]*\{\s*")', head) else _line_spans
             self.spans = np.asarray(array("q", chain.from_iterable(find(file)))).reshape(-1, 2)
 
     @contextmanager

@@ -93,7 +93,7 @@ def listed(fields: dict[str, Any], key: str) -> list[Any]:
     named = fields.get(key) or fields.get(f"{key}s") or []
     return named if isinstance(named, list) else [named]
 
-# %% ../../nbs/data/02_records.ipynb #2512f811
+# %% ../../nbs/data/02_records.ipynb #2ab04a9f
 PART_KINDS = {"text": "text", "image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 
 
@@ -102,7 +102,7 @@ def _flatten(parts: list[Any], row: dict[str, Any], placed: dict[str, list[Any]]
     pieces: list[str] = []
     for part in parts:
         fields = {"text": part} if isinstance(part, str) else fields_of(part, "a part of a turn")
-        name = str(fields.get("type", "text")).lower()
+        name = str(fields.get("type", "text")).strip().lower()
         if (kind := PART_KINDS.get(name)) is None:
             raise unknown("type of part", name, PART_KINDS)
         piece = text_of(fields.get("text")) if kind == "text" else f"<{kind}>"

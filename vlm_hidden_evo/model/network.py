@@ -25,7 +25,7 @@ from .paradigms import Pictures, Shape, add_newlines, find_paradigm, positions_f
 from .routing import PassAttention, Router, Tap
 from .slots import Slots
 
-# %% ../../nbs/model/12_network.ipynb #c3f0910f
+# %% ../../nbs/model/12_network.ipynb #602c8006
 @dataclass(frozen=True)
 class Pack:
     slots: Slots
@@ -33,13 +33,21 @@ class Pack:
     order: Tensor  # [squares]: the index of each one's picture within its sample
     views: tuple[View, ...]
 
+    @classmethod
+    def of(cls, examples: Sequence[Example], slots: Slots) -> "Pack":
+        order = [index for example in examples for index, view in enumerate(example.views) for _ in range(view.squares)]
+        views = tuple(view for example in examples for view in example.views)
+        return cls(
+            slots, torch.cat([example.pixels for example in examples]), torch.tensor(order, dtype=torch.long), views
+        )
+
     def targets(self) -> tuple[Tensor, Tensor]:
         """The rows of the stream that predict a supervised token, and those tokens."""
         stream = self.slots.stream
         supervised = stream.supervised.nonzero()[:, 0]
         return supervised - 1, stream.token[supervised]
 
-# %% ../../nbs/model/12_network.ipynb #34807eb6
+# %% ../../nbs/model/12_network.ipynb #3be86d21
 class Network(nn.Module):
     """Pretrained backbones joined by a paradigm."""
 
@@ -86,12 +94,7 @@ class Network(nn.Module):
     def pack(self, examples: Sequence[Example]) -> Pack:
         for example in examples:
             self.check_positions(example)
-        order = [index for example in examples for index, view in enumerate(example.views) for _ in range(view.squares)]
-        pixels, views = (
-            torch.cat([example.pixels for example in examples]),
-            sum((example.views for example in examples), ()),
-        )
-        return Pack(slots_for(self.paradigm, examples), pixels, torch.tensor(order, dtype=torch.long), views)
+        return Pack.of(examples, slots_for(self.paradigm, examples))
 
     def see(self, pack: Pack) -> Pictures:
         return Pictures(self.encoder(pack.pixels.to(self.device)), pack.order.to(self.device), pack.views)

@@ -6,7 +6,7 @@
 __all__ = ['RECIPE_FILE', 'split_data', 'write_split', 'Task', 'remaining', 'recipe_file', 'shared_stage1', 'write_recipes',
            'plan']
 
-# %% ../../nbs/study/03_plan.ipynb #215e0738
+# %% ../../nbs/study/03_plan.ipynb #48d73443
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ import yaml
 from ..data.mixtures import Mixture
 from ..data.records import write_llava
 from ..data.splits import hold_out
-from ..jobs import Job
+from ..jobs import finished_request
 from ..train.check import try_rows
 from ..train.inputs import RunData, stage1_request, training_request
 from ..train.recipes import variants_of
@@ -49,7 +49,7 @@ def write_split(recipe: Recipe, split: dict[str, Mixture], folder: Path) -> Reci
     named = {f"{name}_data": str(path) for name, path in paths.items()}
     return recipe.model_copy(update=named | {"held_out": [*recipe.held_out, *map(str, paths.values())]})
 
-# %% ../../nbs/study/03_plan.ipynb #84e55e36
+# %% ../../nbs/study/03_plan.ipynb #7ae5187d
 @dataclass(frozen=True)
 class Task:
     name: str
@@ -62,7 +62,7 @@ class Task:
 
     def is_finished(self, out: Path) -> bool:
         kind = {"score": "eval"}.get(self.notebook, self.notebook)
-        return self.executed(out).exists() and Job.finished_request(kind, Path(self.parameters["out"])) is not None
+        return self.executed(out).exists() and finished_request(kind, Path(self.parameters["out"])) is not None
 
 
 def remaining(tasks: Sequence[Task], out: Path) -> list[Task]:

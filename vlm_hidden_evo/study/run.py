@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['PLAN_FILE', 'COMPARISONS', 'dry_run', 'run_study', 'run_job']
 
-# %% ../../nbs/study/05_run.ipynb #290b31e1
+# %% ../../nbs/study/05_run.ipynb #a9b08a77
 import json
-import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -161,7 +160,7 @@ def run_study(
             _write_report(python, out)
     return out / "report.html"
 
-# %% ../../nbs/study/05_run.ipynb #c5b093d9
+# %% ../../nbs/study/05_run.ipynb #006c87ea
 def run_job(out: Path, name: str) -> None:
     planned = json.loads((out / PLAN_FILE).read_text(encoding="utf-8"))
     try:
@@ -174,8 +173,7 @@ def run_job(out: Path, name: str) -> None:
                 launched = {"processes": 1} if launched_processes() > 1 else {}
                 python.execute(find_notebook(task.notebook), task.parameters | launched, task.executed(out))
     except StoppedError:
-        if python.signals[:1] == [signal.SIGUSR1]:  # after SIGTERM, Slurm knows whether to requeue or to cancel
-            if not is_first_process():
-                return  # a failure here would end the first process before it could ask
-            cluster.requeue()
+        if not is_first_process():
+            return  # a failure here would end the first process before it could ask
+        cluster.requeue(python.signals)
         raise

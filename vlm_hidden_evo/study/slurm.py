@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['nodes_of', 'job_options', 'job_script', 'submit', 'require_no_jobs', 'requeue']
 
-# %% ../../nbs/study/04_slurm.ipynb #677b9dba
+# %% ../../nbs/study/04_slurm.ipynb #a4eaeda0
 import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,7 +22,7 @@ from ..errors import InputError
 from ..jobs import write_json
 from .plan import Task
 
-# %% ../../nbs/study/04_slurm.ipynb #7888aadb
+# %% ../../nbs/study/04_slurm.ipynb #693e599b
 def nodes_of(settings: Mapping[str, Any]) -> int:
     if type(nodes := settings.get("nodes", 1)) is not int or nodes < 1:
         raise InputError(f"slurm.nodes must be a whole number from 1, not {nodes!r}.")
@@ -34,23 +35,19 @@ def job_options(task: Task, own: Mapping[str, Any], device: str) -> dict[str, An
     gpus = {} if device == "cpu" or options.keys() & {"gres", "gpus", "gpus-per-task"} else {"gpus-per-node": processes}
     if device == "cpu":
         options = {name: value for name, value in options.items() if "gpu" not in name}
-    usual = {
-        "job-name": task.name,
-        "requeue": True,
-        "open-mode": "append",
-        "signal": "USR1@300" if nodes > 1 else "B:USR1@300",
-    }
+    usual = {"job-name": task.name, "requeue": True, "open-mode": "append", "signal": "USR1@300"}
     return usual | gpus | options | {"nodes": nodes, "ntasks-per-node": processes if nodes > 1 else 1}
 
-# %% ../../nbs/study/04_slurm.ipynb #665be17d
+# %% ../../nbs/study/04_slurm.ipynb #0dd1088f
 def job_script(task: Task, out: Path, nodes: int) -> str:
     command = shlex.join([sys.executable, "-m", "vlm_hidden_evo.cli", "job", f"--out={out}", f"--name={task.name}"])
     lines = ["#!/bin/bash", f"cd {shlex.quote(os.getcwd())} || exit"]
+    lines.append('[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK')  # for Slurm 22.05
     if nodes > 1:
         ranks = "RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS"
         lines.append("export MASTER_ADDR=${MASTER_ADDR:-$(hostname)} MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))")
-        command = f"srun --kill-on-bad-exit=1 bash -c {shlex.quote(f'{ranks} exec {command}')}"
-    return "\n".join([*lines, f"exec {command}", ""])
+        command = f"--kill-on-bad-exit=1 bash -c {shlex.quote(f'{ranks} exec {command}')}"
+    return "\n".join([*lines, f"exec srun {command}", ""])
 
 # %% ../../nbs/study/04_slurm.ipynb #003f3813
 def _slurm(*command: str) -> str:
@@ -87,7 +84,7 @@ def submit(tasks: Sequence[Task], out: Path, settings: Mapping[str, Any], device
     write_json(folder / "jobs.json", ids)
     return ids
 
-# %% ../../nbs/study/04_slurm.ipynb #15133326
+# %% ../../nbs/study/04_slurm.ipynb #d8fab804
 def require_no_jobs(out: Path) -> None:
     if (record := out / "slurm" / "jobs.json").exists() and shutil.which("squeue"):
         queued = _slurm("squeue", "--me", "--noheader", "--format=%i").split()
@@ -95,5 +92,7 @@ def require_no_jobs(out: Path) -> None:
             raise InputError(f"The study in {out} still has jobs in the queue. Wait, or run: scancel {' '.join(alive)}")
 
 
-def requeue() -> None:
-    _slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
+def requeue(signals: Sequence[int]) -> None:
+    job = os.environ["SLURM_JOB_ID"]
+    if signal.SIGTERM not in signals or "RUNNING" in _slurm("squeue", f"--jobs={job}", "--noheader", "--format=%T"):
+        _slurm("scontrol", "requeue", job)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'train']
 
-# %% ../../nbs/train/10_run.ipynb #4b321f2b
+# %% ../../nbs/train/10_run.ipynb #9338fbbb
 import gc
 import json
 import sys
@@ -18,7 +18,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from ..errors import InputError
-from ..jobs import Job, differences, fingerprint, launched_processes, write_json
+from ..jobs import Job, differences, fingerprint, finished_request, launched_processes, write_json
 from ..model import storage
 from ..model.backbones import seeded
 from ..model.hardware import check_processes, keep_freed_memory
@@ -94,9 +94,9 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
     trainer.state["manifest"] = manifest | {key: now[key] for key in ("recipe", "processes", "strategy")}
     trainer.saved = checkpoint.stage, checkpoint.step
 
-# %% ../../nbs/train/10_run.ipynb #43db278b
+# %% ../../nbs/train/10_run.ipynb #8a1264b6
 def _adopt_stage1(trainer: Trainer, folder: Path, data: RunData) -> None:
-    theirs = Job.finished_request("train", folder)
+    theirs = finished_request("train", folder)
     if theirs is None or theirs["stage2"]["steps"] != 0 or 1 not in data.stages:
         raise InputError(f"{folder} is not a finished run of stage 1 alone, or this recipe has no stage 1.")
     if changes := differences(stage1_request(theirs, data), stage1_request(trainer.state["request"], data)):
