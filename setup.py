@@ -1,8 +1,8 @@
-from configparser import ConfigParser
+from configparser import ConfigParser, ExtendedInterpolation
 
 from setuptools import find_packages, setup
 
-settings = ConfigParser()
+settings = ConfigParser(interpolation=ExtendedInterpolation())
 settings.read("settings.ini", encoding="utf-8")
 project = settings["project"]
 
@@ -11,7 +11,7 @@ SHIPPED = {"vlm_hidden_evo.experiments": "nbs/experiments", "vlm_hidden_evo.ship
 
 
 def lines(value: str) -> list[str]:
-    return value.strip().splitlines()
+    return list(filter(None, value.splitlines()))
 
 
 setup(
@@ -20,7 +20,10 @@ setup(
     python_requires=project["requires_python"],
     install_requires=lines(project["requirements"]),
     extras_require={name: lines(value) for name, value in settings["extras"].items()},
-    entry_points={"console_scripts": lines(project["console_scripts"])},
+    entry_points={
+        "console_scripts": lines(project["console_scripts"]),
+        "lmms_eval.models": lines(project["lmms_models"]),
+    },
     packages=[*find_packages(include=["vlm_hidden_evo*"]), *SHIPPED],
     package_dir={"vlm_hidden_evo": "vlm_hidden_evo", **SHIPPED},
     package_data={

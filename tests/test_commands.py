@@ -55,6 +55,11 @@ TRAIN = "train smoke --paradigm in-ct --out out --steps 2"
         ("train smoke --out out --paradigm own_paradigm:Poled", "Did you mean 'Pooled'"),
         ("train smoke --out data/0.png --paradigm in-ct", "Cannot write"),
         ("eval none scenes --out out", "not a saved model"),
+        ("eval model --out out", "either the data"),
+        ("eval model --suite vidoe --out out", "Did you mean 'video'"),
+        ("eval model --suite video --metric anls --out out", "their own metrics"),
+        ("eval model scenes --out out --max-pixels 9", "for stock models"),
+        ("compare model --out out", "has no scores"),
         ("eval model scene --out out", "Did you mean 'scenes'"),
         ("eval model scenes --out out --limit 0", "at least 1"),
         ("eval model scenes --out out --metric relax", "Did you mean 'relaxed'"),
@@ -118,7 +123,7 @@ def test_backbones_load_from_folders():
     ("command", "change", "named"),
     [
         (TRAIN, "--set stage2.llm_lr=0.5", "stage2.llm_lr was 0.003, is now 0.5"),
-        ("eval model data/data.json --out out", "--metric relaxed", "metric was 'exact'"),
+        ("eval model data/data.json --out out", "--limit 3", "limit was None"),
         ("probe model data/data.json --out out --max-new-tokens 2", "--limit 5", "limit was None"),
         ("run gates --out out", "-p results elsewhere", "parameters.results was None"),
     ],
@@ -189,7 +194,7 @@ def test_eval_writes_predictions_and_keeps_text_as_text(tmp_path):
     assert (scores["task"], scores["n"], scores["blind_n"]) == ("'=1+1", 15, 12)
     first = json.loads((tmp_path / "out" / "predictions.jsonl").read_text().splitlines()[2])
     assert (first["question"], first["reference"]) == ("Which?", "n0")
-    assert first["prediction"] == VLM.from_pretrained("model").ask("Which?", "data/0.png", max_new_tokens=6)
+    assert first["prediction"] == VLM.from_pretrained("model").ask("Which?", "data/0.png", max_new_tokens=67)
 
 
 def test_ask_takes_images_and_folders_of_frames(capsys):

@@ -4,11 +4,14 @@ import pandas as pd
 import pytest
 import torch
 from helpers import assert_close, chat, logits_of, noise
-from transformers import AutoImageProcessor, AutoModel, AutoModelForCausalLM
+from PIL import Image
+from transformers import AutoImageProcessor, AutoModel, AutoModelForCausalLM, AutoProcessor
 
 from vlm_hidden_evo import VLM
 from vlm_hidden_evo.cli import main
 from vlm_hidden_evo.data.samples import conversation
+from vlm_hidden_evo.data.sources import load_samples, select_questions
+from vlm_hidden_evo.model.naming import load_model
 from vlm_hidden_evo.train.recipes import load_recipe
 
 pytestmark = pytest.mark.slow
@@ -63,3 +66,27 @@ def test_train_eval_and_probe_on_real_charts(shared_data, tmp_path, monkeypatch)
     assert pd.read_csv(tmp_path / "scores.csv")["n"].item() == 6
     mass = pd.read_csv(tmp_path / "attention.csv").groupby("layer")["mass"].sum()
     assert len(mass) == 30 and (mass - 1).abs().max() < 1e-4
+
+
+def test_smolvlm_answers_as_through_its_own_pipeline(shared_data):
+    name, data = "HuggingFaceTB/SmolVLM-256M-Instruct", load_samples(shared_data / "charts" / "chartqa.json")
+    stock, questions = (
+        load_model(name, max_pixels=512**2, device="cpu"),
+        [each for each, _ in select_questions(data, limit=2)],
+    )
+    batch = [stock.prepare(each) for each in questions]
+    batch.append(stock.prepare(chat("Name a colour.<end_of_utterance>")))
+    assert (stock.prepare.batch(batch[2:]).input_ids == stock.tokenizer.eos_token_id).sum() == 1  # the template's
+    answers = stock.generate(batch, 8)
+    processor = AutoProcessor.from_pretrained(name, do_image_splitting=False, size={"longest_edge": 512})
+    for question, answer in zip(questions, answers, strict=False):
+        image = Image.open(question.media[0].name).convert("RGB")
+        content = [{"type": "image", "image": image}, {"type": "text", "text": question.turns[0].text}]
+        inputs = processor.apply_chat_template(
+            [{"role": "user", "content": content}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+        assert answer == stock.model.generate(**inputs, max_new_tokens=8)[0, inputs.input_ids.shape[1] :].tolist()

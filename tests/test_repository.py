@@ -89,7 +89,17 @@ def test_imports_point_one_way():
 def test_the_core_loads_no_notebook_plotting_or_video_package():
     code = "import sys, vlm_hidden_evo.train.run, vlm_hidden_evo.probes.run; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"matplotlib", "papermill", "nbformat", "IPython", "av", "datasets", "nbdev", "fastcore"} & set(loaded)
+    assert not {
+        "matplotlib",
+        "papermill",
+        "nbformat",
+        "IPython",
+        "av",
+        "datasets",
+        "lmms_eval",
+        "nbdev",
+        "fastcore",
+    } & set(loaded)
 
 
 @pytest.mark.slow

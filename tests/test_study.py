@@ -45,7 +45,7 @@ def test_the_notebooks_ran_and_show_figures_2_to_7(study):
     numbers = {path.stem[-1] for path in study.glob("figures/*-figure-?.png")}
     assert numbers == set("234567")
     notebooks = [nbformat.read(path, 4) for path in study.glob("notebooks/*.ipynb")]
-    assert len(notebooks) == 18
+    assert len(notebooks) == 19
     for notebook in notebooks:
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         assert any("image/png" in output.get("data", {}) for output in outputs)
@@ -55,7 +55,7 @@ def test_the_notebooks_ran_and_show_figures_2_to_7(study):
 def test_the_report_is_self_contained(study):
     page = (study / "report.html").read_text(encoding="utf-8")
     sources = re.findall(r'(?:src|href)="(.{0,22})', page)
-    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 9
+    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 10
     assert "<script" not in page
 
 

@@ -6,7 +6,7 @@
 __all__ = ['fingerprint', 'fingerprint_file', 'write_json', 'differences', 'finished_request', 'Job', 'launched_processes',
            'is_first_process']
 
-# %% ../nbs/02_jobs.ipynb #3d47c581
+# %% ../nbs/02_jobs.ipynb #16a88004
 import hashlib
 import json
 import os
@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -64,7 +65,7 @@ def finished_request(kind: str, folder: Path) -> dict[str, Any] | None:
     is_whole = stored.get("finished") and all((folder / name).exists() for name in stored["outputs"])
     return stored["request"] if is_whole else None
 
-# %% ../nbs/02_jobs.ipynb #e56f9666
+# %% ../nbs/02_jobs.ipynb #c3f56801
 @dataclass(frozen=True)
 class Job:
     """A claim on what the patterns `outputs` match in `folder`. `scratch` is also written, and holds no result."""
@@ -74,6 +75,7 @@ class Job:
     request: Mapping[str, Any]
     outputs: tuple[str, ...]
     scratch: tuple[str, ...] = ()
+    free: tuple[str, ...] = ()  # keys of the request whose change loses nothing
 
     @property
     def record(self) -> Path:
@@ -83,7 +85,8 @@ class Job:
         return sorted(path.relative_to(self.folder).as_posix() for each in patterns for path in self.folder.glob(each))
 
     def require_same(self, request: Mapping[str, Any]) -> None:
-        if changes := differences(request, json.loads(json.dumps(self.request))):
+        blank = dict.fromkeys(self.free)
+        if changes := differences({**request, **blank}, json.loads(json.dumps({**self.request, **blank}))):
             raise InputError(
                 f"{self.folder} holds another {self.kind} run: {'; '.join(changes)}. Choose another --out."
             )
@@ -96,11 +99,12 @@ class Job:
         if not self.record.exists():
             raise InputError(f"{self.folder / present[0]} exists and is not from this command. Choose another --out.")
         self.require_same(json.loads(self.record.read_text(encoding="utf-8"))["request"])
-        return finished_request(self.kind, self.folder) is not None
+        finished = finished_request(self.kind, self.folder)
+        return finished is not None and not differences(finished, json.loads(json.dumps(self.request)))
 
     @contextmanager
-    def running(self, finishes: bool = True) -> Iterator[None]:
-        """Keep other processes out while the job runs. If it `finishes` here, mark that unless an exception ends it."""
+    def running(self) -> Iterator[SimpleNamespace]:
+        """Keep other processes out. The job has then finished, unless the block raises or clears `.finished`."""
         lock = FileLock(self.folder / f".{self.kind}.lock", blocking=False)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -112,9 +116,10 @@ class Job:
         try:
             self.is_finished()  # another request may have taken the folder before the lock did
             write_json(self.record, {"request": self.request, "finished": False})
-            yield
+            yield (outcome := SimpleNamespace(finished=True))
             write_json(
-                self.record, {"request": self.request, "finished": finishes, "outputs": self._present(self.outputs)}
+                self.record,
+                {"request": self.request, "finished": outcome.finished, "outputs": self._present(self.outputs)},
             )
         finally:
             lock.release()

@@ -5,20 +5,26 @@
 # %% auto #0
 __all__ = ['LABELS', 'write_table', 'read_table']
 
-# %% ../nbs/03_tables.ipynb #6fe9a2c3
+# %% ../nbs/03_tables.ipynb #be3e0bd4
+import re
 from pathlib import Path
 
 import pandas as pd
 
 from .errors import InputError
 
-# %% ../nbs/03_tables.ipynb #9a99b3bb
-LABELS = ("task", "metric", "path", "tokens", "grid", "segment", "gate", "variant")
+# %% ../nbs/03_tables.ipynb #f919dc52
+LABELS = ["task", "metric", "path", "tokens", "grid", "segment", "gate", "variant", "first", "second"]
+LABELS += ["status", "note", "family", "lmms_task", "paradigm", "source", "setting", "model", "benchmark", "mark"]
 
 
 def write_table(table: pd.DataFrame, path: Path, append: bool = False) -> None:
-    labels = table.columns.intersection(LABELS)
-    guarded = table.assign(**{name: table[name].replace(r"^([=+\-@\t\r'])", r"'\1", regex=True) for name in labels})
+    def guard(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r']", cell) else cell
+
+    guarded = table.assign(**{name: table[name].map(guard) for name in table.select_dtypes(exclude="number")}).rename(
+        columns=guard
+    )
     header = not (append and path.exists())
     guarded.to_csv(path, index=False, mode="w" if header else "a", header=header, float_format="%.7g")
 

@@ -32,7 +32,7 @@ def _blocks(notebook: Any) -> Iterator[str]:
             elif output.get("name") == "stdout":
                 yield f'<p class="result">{escape(output.text.strip())}</p>'
 
-# %% ../../nbs/report/06_page.ipynb #8ffb0db9
+# %% ../../nbs/report/06_page.ipynb #f89b11e6
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -53,8 +53,8 @@ PAGE = """<!doctype html>
 </style>
 <h1>{{ title }}</h1>
 <p>Measured with vlm_hidden_evo, which implements <em>The Hidden Evolution of Disguised Visual Context inside the
-VLM</em> (arXiv 2606.20077). Every table and figure here is from this study, and not from the paper.</p>
-<details><summary>The recipe</summary><pre>{{ recipe }}</pre></details>
+VLM</em> (arXiv 2606.20077). Every number here is from these runs, unless it is labelled as the paper's.</p>
+{% if recipe %}<details><summary>The recipe</summary><pre>{{ recipe }}</pre></details>{% endif %}
 {% for block in blocks %}{{ block | safe }}
 {% endfor %}</html>
 """

@@ -49,7 +49,7 @@ def write_split(recipe: Recipe, split: dict[str, Mixture], folder: Path) -> Reci
     named = {f"{name}_data": str(path) for name, path in paths.items()}
     return recipe.model_copy(update=named | {"held_out": [*recipe.held_out, *map(str, paths.values())]})
 
-# %% ../../nbs/study/03_plan.ipynb #7ae5187d
+# %% ../../nbs/study/03_plan.ipynb #3cb169a1
 @dataclass(frozen=True)
 class Task:
     name: str
@@ -62,7 +62,12 @@ class Task:
 
     def is_finished(self, out: Path) -> bool:
         kind = {"score": "eval"}.get(self.notebook, self.notebook)
-        return self.executed(out).exists() and finished_request(kind, Path(self.parameters["out"])) is not None
+        request = finished_request(kind, Path(self.parameters["out"]))
+        return (
+            self.executed(out).exists()
+            and request is not None
+            and all(request.get(key) == self.parameters.get(key) for key in ("suite", "limit"))
+        )
 
 
 def remaining(tasks: Sequence[Task], out: Path) -> list[Task]:
@@ -103,9 +108,18 @@ def write_recipes(recipe: Recipe, shared: dict[str, str], out: Path) -> None:
         recipe_file(out, name).parent.mkdir(exist_ok=True)
         recipe_file(out, name).write_text(yaml.safe_dump(each.model_dump(), sort_keys=False), encoding="utf-8")
 
-# %% ../../nbs/study/03_plan.ipynb #ce4cb8f2
+# %% ../../nbs/study/03_plan.ipynb #2e870e41
 def plan(recipe: Recipe, shared: dict[str, str], out: Path, device: str, processes: int) -> Iterator[Task]:
-    planned = set()
+    planned, suite = (
+        set(),
+        {"suite": recipe.suite, "limit": recipe.suite_limit, "task_folder": recipe.task_folder or ""},
+    )
+    if recipe.suite in ("language", "paper"):
+        for suffix, variant in variants_of(recipe).items():
+            label = f"base-llm+{suffix}".rstrip("+")
+            bare = {"model": variant.llm, "suite": "language", "device": device, "out": str(out / label / "benchmarks")}
+            if not suffix or variant.llm != recipe.llm:
+                yield Task(f"benchmarks-{label}", "score", suite | bare)
     for seed, (suffix, variant) in product(recipe.seeds, variants_of(recipe).items()):
         for paradigm in variant.paradigms:
             label, run = f"{paradigm}+{suffix}".rstrip("+"), {"paradigm": paradigm, "device": device}
@@ -135,5 +149,7 @@ def plan(recipe: Recipe, shared: dict[str, str], out: Path, device: str, process
             yield Task(
                 f"score-{name}", "score", test | {"metric": recipe.metric, "limit": recipe.test_limit}, [trained]
             )
+            if recipe.suite:
+                yield Task(f"benchmarks-{name}", "score", test | suite | {"out": str(folder / "benchmarks")}, [trained])
             probing = {"limit": recipe.probe_limit, "max_new_tokens": recipe.probe_new_tokens}
             yield Task(f"probe-{name}", "probe", test | probing, [trained])

@@ -6,7 +6,7 @@
 __all__ = ['MOMENTS', 'ENGINES', 'thaw', 'make_optimizer', 'Engine', 'Replicated', 'FullySharded', 'Zero2', 'start_engine',
            'catch_up']
 
-# %% ../../nbs/train/07_engines.ipynb #961afed5
+# %% ../../nbs/train/07_engines.ipynb #abf546f7
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,11 +22,11 @@ from ..data.examples import Example
 from ..data.samples import Sample, conversation
 from ..model.storage import weights_of
 from ..model.vlm import VLM
-from .manifest import counting_flops, parts_of
+from .manifest import BETAS, counting_flops, parts_of
 from .schema import Stage
 from .team import Team
 
-# %% ../../nbs/train/07_engines.ipynb #bd07bdb8
+# %% ../../nbs/train/07_engines.ipynb #129c0fd4
 def thaw(vlm: VLM, stage: Stage, number: int, recompute: bool) -> None:
     for name, part in parts_of(vlm).items():
         part.requires_grad_(name in stage.rates).train(name in stage.rates)
@@ -40,7 +40,7 @@ def make_optimizer(vlm: VLM, stage: Stage) -> torch.optim.AdamW:
         name: [weight for weight in part.parameters() if weight.requires_grad] for name, part in parts_of(vlm).items()
     }
     groups = [{"params": trained[name], "lr": rate} for name, rate in stage.rates.items()]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.999), weight_decay=stage.weight_decay, fused=True)
+    return torch.optim.AdamW(groups, betas=BETAS, weight_decay=stage.weight_decay, fused=True)
 
 # %% ../../nbs/train/07_engines.ipynb #832cef00
 MOMENTS = ("exp_avg", "exp_avg_sq")

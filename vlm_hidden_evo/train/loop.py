@@ -40,7 +40,7 @@ from .schema import Recipe
 from .steps import Loader, Share, joined, load_ahead, plan_steps, rate_factor
 from .team import Team
 
-# %% ../../nbs/train/09_loop.ipynb #f8fc779b
+# %% ../../nbs/train/09_loop.ipynb #7f47ed34
 @dataclass
 class Trainer:
     vlm: VLM
@@ -76,7 +76,7 @@ class Trainer:
             modes, home = {module: module.training for module in self.vlm.modules()}, self.vlm.device
             options: dict[str, Any] = {"metric": self.recipe.metric, "limit": self.recipe.validation_limit}
             scores = evaluate(
-                self.vlm.to(self.team.device).eval(), samples, blind=False, progress=False, **options
+                self.vlm.to(self.team.device).eval(), samples, blind=False, progress=False, brief=True, **options
             ).scores
             self.vlm.to(home)
             for module, training in modes.items():

@@ -18,7 +18,7 @@ from ..errors import InputError, require_known
 from ..settings import parse_yaml, read_yaml, validated
 from .schema import Recipe, Stage, Studying
 
-# %% ../../nbs/train/02_recipes.ipynb #14cbfcd5
+# %% ../../nbs/train/02_recipes.ipynb #5ceda5ca
 RECIPES = Path(str(files("vlm_hidden_evo.shipped"))) / "recipes"
 DATA_KEYS = ("data", "validation_data", "test_data", "held_out", "path", "json_path")
 
@@ -34,7 +34,7 @@ def _anchor(value: Any, folder: Path, data_root: str | None = None, key: str = "
     if value.startswith("$data_root"):
         return os.path.realpath(data_root + value.removeprefix("$data_root")) if data_root else value
     path = os.path.realpath(folder / os.path.expanduser(value))
-    is_folder = key in ("media_root", "data_root") or (key in ("llm", "vision") and os.path.isdir(path))
+    is_folder = key in ("media_root", "data_root", "task_folder") or (key in ("llm", "vision") and os.path.isdir(path))
     return path if is_folder else locate(value, folder) if key in DATA_KEYS else value
 
 # %% ../../nbs/train/02_recipes.ipynb #2718b6ab

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'train']
 
-# %% ../../nbs/train/10_run.ipynb #9338fbbb
+# %% ../../nbs/train/10_run.ipynb #bd664585
 import gc
 import json
 import sys
@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from safetensors.torch import load_file
 
 from ..errors import InputError
@@ -26,13 +27,39 @@ from ..model.paradigms import find_paradigm
 from ..model.vlm import VLM, check_parts
 from ..stopping import noting_signals
 from .checkpoints import RECORDS, Checkpoint, copy_records, remove_checkpoints
-from .inputs import DAMAGED, RunData, stage1_request, training_request, try_questions, with_repairs
+from vlm_hidden_evo.train.inputs import (
+    DAMAGED,
+    ROW_MARKS,
+    RunData,
+    first_changed_row,
+    read_row_marks,
+    row_marks,
+    stage1_request,
+    training_request,
+    try_questions,
+    with_repairs,
+)
 from .loop import Trainer, run_stage
 from .manifest import describe_start
 from .schema import Recipe
 from .team import Team, choose_strategy, join, spawn
 
-# %% ../../nbs/train/10_run.ipynb #3d798cd2
+# %% ../../nbs/train/10_run.ipynb #8b8dcc0c
+def _is_finished(job: Job, data: RunData) -> bool:
+    try:
+        if not (finished := job.is_finished()) and (checkpoint := Checkpoint.latest(job.folder)):
+            job.require_same(checkpoint.state["request"])
+    except InputError as error:
+        old = read_row_marks(job.folder)
+        rows = [
+            f" In {stage}{text[1:]}."
+            for stage, new in row_marks(data).items()
+            if (text := first_changed_row(old.get(stage), new))
+        ]
+        raise InputError(f"{error}{''.join(rows)}") from None
+    return finished
+
+# %% ../../nbs/train/10_run.ipynb #ccf26a9d
 @dataclass(frozen=True)
 class Run:
     recipe: Recipe
@@ -49,15 +76,19 @@ class Run:
         data = RunData.load(self.recipe)
         request = {"paradigm": self.paradigm, "seed": self.seed, **training_request(self.recipe, data)}
         request["init"] = storage.fingerprint_model(self.init) if self.init else None
-        job = Job("train", self.out, request, ("model", "manifest.json", *RECORDS), ("checkpoints/stage-*", DAMAGED))
-        if job.is_finished():
+        job = Job(
+            "train",
+            self.out,
+            request,
+            ("model", "manifest.json", *RECORDS),
+            ("checkpoints/stage-*", DAMAGED, ROW_MARKS),
+        )
+        if _is_finished(job, data):
             remove_checkpoints(self.out)  # if the run was killed in its last moment
             return None
-        if checkpoint := Checkpoint.latest(self.out):
-            job.require_same(checkpoint.state["request"])
         if not self.init:
             check_parts(self.recipe.llm, self.recipe.vision)
-        try_questions(data.validation, self.recipe.validation_limit)
+        try_questions(data.validation, self.recipe.validation_limit, self.recipe.metric)
         for number, found in data.stages.items():
             if found.problems:
                 print(
@@ -126,7 +157,7 @@ def _tracking(trainer: Trainer) -> Iterator[None]:
         for tracker in accelerator.trackers:
             tracker.finish()
 
-# %% ../../nbs/train/10_run.ipynb #efe100f6
+# %% ../../nbs/train/10_run.ipynb #caf30358
 def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
     if team.device.type == "cpu":
         keep_freed_memory()
@@ -145,6 +176,8 @@ def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
     kept = checkpoint.folder if checkpoint else None
     team.first(lambda: remove_checkpoints(out, keep=kept))
     team.first(lambda: copy_records(kept, out))  # the log goes back to where the weights are
+    if marks := row_marks(data):
+        team.first(lambda: np.savez(out / ROW_MARKS, allow_pickle=False, **marks))
     stage, done = trainer.saved
     with _tracking(trainer), noting_signals() as trainer.signals:
         if run.stage1 and not checkpoint:

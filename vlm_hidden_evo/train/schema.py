@@ -77,7 +77,7 @@ class Running(Settings):
         default_factory=dict
     )
 
-# %% ../../nbs/train/01_schema.ipynb #4cf1106c
+# %% ../../nbs/train/01_schema.ipynb #4045d3e0
 class Studying(Settings):
     paradigms: Annotated[Names, Field(min_length=1)] = Field(default=["in-ct", "lw-at", "lw-gc", "hybrid"])
     seeds: Annotated[list[NonNegativeInt], OneOrMany, Field(min_length=1)] = Field(default=[0])
@@ -86,6 +86,9 @@ class Studying(Settings):
     test_limit: PositiveInt | None = None
     probe_limit: PositiveInt | None = 100
     probe_new_tokens: PositiveInt = 32
+    suite: Literal["single-image", "multi-image", "video", "language", "paper"] | None = None  # of benchmarks, as well
+    suite_limit: PositiveInt | None = None
+    task_folder: str | None = None
 
 
 class Recipe(Studying, Running, Learning):
