@@ -75,11 +75,28 @@ def tasks(video):
     }
     return {
         "mme": ("mme/mme", lambda index: image(index // 2, answer="Yes", oracle="Yes", category="color")),
-        "mmbench_en_dev_static": ("mmbench/mmbench_en_dev_static", lambda index: image(index, **mmbench) | {"index": index}),
-        "seedbench": ("seedbench/seedbench", lambda index: seed | {"image": [noise(index)], "question_id": index, "data_type": ["image", "video"][index % 2]}),
+        "mmbench_en_dev_static": (
+            "mmbench/mmbench_en_dev_static",
+            lambda index: image(index, **mmbench) | {"index": index},
+        ),
+        "seedbench": (
+            "seedbench/seedbench",
+            lambda index: (
+                seed | {"image": [noise(index)], "question_id": index, "data_type": ["image", "video"][index % 2]}
+            ),
+        ),
         "gqa": ("gqa/gqa", image),
         "scienceqa_img": ("scienceqa/scienceqa_img", lambda index: image(index, choices=OPTIONS, answer=1, hint="")),
-        "mmmu_val": ("mmmu/mmmu_val", lambda index: {"id": f"validation_Art_{index}", "question": "<image 1>?", "image_1": noise(index), "options": str(OPTIONS), "question_type": "multiple-choice"}),
+        "mmmu_val": (
+            "mmmu/mmmu_val",
+            lambda index: {
+                "id": f"validation_Art_{index}",
+                "question": "<image 1>?",
+                "image_1": noise(index),
+                "options": str(OPTIONS),
+                "question_type": "multiple-choice",
+            },
+        ),
         "ai2d": ("ai2d/ai2d", lambda index: image(index, options=OPTIONS, answer="1")),
         "realworldqa": ("realworldqa/realworldqa", image),
         "cv_bench_2d": ("cv_bench/cv_bench_2d", lambda index: image(index, **cv_bench)),
@@ -88,19 +105,41 @@ def tasks(video):
         "textvqa_val": ("textvqa/textvqa_val", lambda index: image(index, answers=["B"] * 10)),
         "ocrbench": ("ocrbench/ocrbench", lambda index: image(index, dataset="x", question_type="Doc-oriented VQA")),
         "docvqa_val": ("docvqa/docvqa_val", lambda index: image(index, answers=["B", "bee"])),
-        "egoschema_subset": ("egoschema/egoschema_subset", lambda index: clip(video_idx="v", answer="1", option=[f"{letter}. {text}" for letter, text in zip("ABCDE", [*OPTIONS, "yak"], strict=True)])),
+        "egoschema_subset": (
+            "egoschema/egoschema_subset",
+            lambda index: clip(
+                video_idx="v",
+                answer="1",
+                option=[f"{letter}. {text}" for letter, text in zip("ABCDE", [*OPTIONS, "yak"], strict=True)],
+            ),
+        ),
         "mlvu_dev": ("mlvu/mlvu_dev", lambda index: clip(task_type=MLVU[index % 7])),
         "videomme": ("videomme/videomme", lambda index: clip(options=OPTIONS, **videomme)),
-        "longvideobench_val_v": ("longvideobench/longvideobench_val_v", lambda index: clip(id=str(index), **long_video)),
-        "nextqa_mc_test": ("nextqa/nextqa_mc_test", lambda index: clip(answer=1, **{f"a{at}": text for at, text in enumerate([*OPTIONS, "yak"])})),
-        **{f"llava_interleave_bench_{name}": (f"llava_interleave_bench/{file}", interleaved(groups)) for name, (file, groups) in INTERLEAVED.items()},
+        "longvideobench_val_v": (
+            "longvideobench/longvideobench_val_v",
+            lambda index: clip(id=str(index), **long_video),
+        ),
+        "nextqa_mc_test": (
+            "nextqa/nextqa_mc_test",
+            lambda index: clip(answer=1, **{f"a{at}": text for at, text in enumerate([*OPTIONS, "yak"])}),
+        ),
+        **{
+            f"llava_interleave_bench_{name}": (f"llava_interleave_bench/{file}", interleaved(groups))
+            for name, (file, groups) in INTERLEAVED.items()
+        },
         "muirbench": ("muirbench/muirbench", lambda index: muir | {"image_list": [noise(index), noise(9)]}),
-        "hellaswag": ("hellaswag/hellaswag", lambda index: {"activity_label": "x", "ctx_a": "See", "ctx_b": "the", "endings": OPTIONS, "label": "1"}),
+        "hellaswag": (
+            "hellaswag/hellaswag",
+            lambda index: {"activity_label": "x", "ctx_a": "See", "ctx_b": "the", "endings": OPTIONS, "label": "1"},
+        ),
         "ifeval": ("ifeval/ifeval", lambda index: ifeval),
         "arc_easy": ("arc/arc_easy", lambda index: arc | {"question": "Which? " * (index + 1)}),
         "arc_challenge": ("arc/arc_challenge", lambda index: arc),
-        **{path.stem: (f"mmlu/default/{path.stem}", lambda index: {"choices": OPTIONS, "answer": 1}) for path in STOCK.glob("mmlu/default/mmlu_*.yaml")},
-    }  # fmt: skip
+        **{
+            path.stem: (f"mmlu/default/{path.stem}", lambda index: {"choices": OPTIONS, "answer": 1})
+            for path in STOCK.glob("mmlu/default/mmlu_*.yaml")
+        },
+    }
 
 
 def write_stand_ins(folder, prefix="", only=None, rows=8):

@@ -194,7 +194,7 @@ def test_eval_writes_predictions_and_keeps_text_as_text(tmp_path):
     assert (scores["task"], scores["n"], scores["blind_n"]) == ("'=1+1", 15, 12)
     first = json.loads((tmp_path / "out" / "predictions.jsonl").read_text().splitlines()[2])
     assert (first["question"], first["reference"]) == ("Which?", "n0")
-    assert first["prediction"] == VLM.from_pretrained("model").ask("Which?", "data/0.png", max_new_tokens=67)
+    assert first["prediction"] == VLM.from_pretrained("model").ask("Which?", "data/0.png", max_new_tokens=66)
 
 
 def test_ask_takes_images_and_folders_of_frames(capsys):

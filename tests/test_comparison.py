@@ -144,7 +144,8 @@ def test_hostile_names_stay_text_in_every_file(trained, tmp_path):
     runs = [str(trained(folder, paradigm)) for folder, paradigm in (("a", "in-ct"), ("b", "lw-at"))]
     for run in runs:
         assert main(["eval", run, str(tmp_path / "test.json"), "--out", run, "--max-new-tokens", "2"]) == 0
-    assert main(command := ["compare", *runs, "--out", str(out := tmp_path / "out")]) == 0
+    command = ["compare", *runs, "--out", str(out := tmp_path / "out")]
+    assert main(command) == 0
     before = snapshot(out)
     assert main(command) == 0 and snapshot(out) == before and len(list(out.glob("tables/*"))) == 27
     for path in tmp_path.rglob("*.csv"):
@@ -161,3 +162,39 @@ def test_hostile_names_stay_text_in_every_file(trained, tmp_path):
     )
     assert [(child.type, child.content) for child in header.children] == [("text", name)]
     assert not re.search(r"\\input|\\frac|(?<!\\)%|<", (out / "tables" / "table-1.tex").read_text())
+
+
+def test_a_head_start_another_test_or_another_models_scores_are_caught(trained, tmp_path):
+    first, second = (
+        trained("a", "in-ct", "stage2.llm_lr=0", "stage1.steps=0"),
+        trained("b", "lw-at", "stage2.llm_lr=0", "stage1.steps=0"),
+    )
+    again = trained("c", "in-ct", "stage2.llm_lr=0", "stage1.steps=0", init=first)
+    assert [line.split()[0] for line in unfair(Results([again, second]))] == ["init"]
+    for run, length in ((first, "1"), (second, "2")):
+        assert main(["eval", str(run), "scenes", "--limit", "1", "--out", str(run), "--max-new-tokens", length]) == 0
+    assert [line.split()[0] for line in unfair(Results([first, second]))] == ["test.max_new_tokens"]
+    assert main(["eval", str(first), "scenes", "--limit", "1", "--out", str(again), "--max-new-tokens", "2"]) == 0
+    with pytest.raises(InputError, match="of another model"):
+        require_fair(Results([again, second]), ["init"])
+
+
+def test_separate_runs_are_seeds_of_one_variant_only_if_their_settings_agree(trained):
+    runs = [
+        trained("slow", "in-ct"),
+        trained("slow-1", "in-ct", seed=1),
+        trained("fast", "in-ct", "stage2.llm_lr=1e-2", seed=2),
+    ]
+    assert [run[:2] for run in Results(runs).runs()] == [("in-ct+fast", 2), ("in-ct+slow", 0), ("in-ct+slow", 1)]
+    longer = trained("long", "lw-at", "stage2.steps=3")
+    assert next(unfair(Results([runs[0], longer]), ["stage2.data"])).startswith("stage2.steps")
+
+
+def test_an_own_task_is_never_averaged_with_its_namesake(tmp_path):
+    (run := tmp_path / "in-ct" / "seed-0" / "benchmarks").mkdir(parents=True)
+    write_table(pd.DataFrame([{"task": "ChartQA", "metric": "exact", "score": 0.9}]), run.parent / "scores.csv")
+    write_table(
+        pd.DataFrame([{"task": "ChartQA", "metric": "m", "score": 0.1, "lmms_task": "chartqa"}]), run / "scores.csv"
+    )
+    cells = paper_tables(Results(tmp_path))[0].cells
+    assert dict(zip(cells["benchmark"], cells["score"], strict=True)) == {"ChartQA (own test)": 90, "ChartQA": 10}

@@ -7,7 +7,7 @@ import pytest
 from helpers import chat, noise, row, write_data
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy import ndimage
 
 from vlm_hidden_evo.data import drawing
@@ -120,6 +120,8 @@ def test_held_out_rows_share_no_image(tmp_path):
     [
         (Image.new("L", (1, 1), 90), "png", (90, 90, 90)),
         (Image.new("I;16", (300, 1), 90 * 257), "png", (90, 90, 90)),
+        (Image.new("I", (4, 4), 90), "tiff", (90, 90, 90)),
+        (Image.new("F", (4, 4), 0.4), "tiff", (102, 102, 102)),
         (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "tiff", (255, 0, 0)),
         (Image.new("LA", (4, 4), (0, 0)), "png", (255, 255, 255)),
         (Image.new("RGBA", (4, 4), (9, 9, 9, 0)).quantize(), "png", (255, 255, 255)),
@@ -128,6 +130,17 @@ def test_held_out_rows_share_no_image(tmp_path):
 def test_images_look_as_in_a_viewer(tmp_path, image, suffix, colour):
     image.save(tmp_path / "wrong.jpg", format=suffix)
     assert read_image(tmp_path / "wrong.jpg").getpixel((0, 0)) == colour
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_even_beside_a_mistyped_tag(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = orientation, "abc"
+    noise(0).save(path := tmp_path / "photo.jpg", exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(path))
+    assert b"\x01\x0f\x00\x02" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02"))  # text as the resolution
+    assert read_image(path).tobytes() == expected.tobytes()
 
 
 def test_exif_rotation_and_cut_off_files(tmp_path):

@@ -17,6 +17,7 @@ from stock import stock_llm
 
 from vlm_hidden_evo import VLM
 from vlm_hidden_evo.cli import main
+from vlm_hidden_evo.data.media import read_image
 from vlm_hidden_evo.errors import InputError
 from vlm_hidden_evo.evaluate import suites
 from vlm_hidden_evo.evaluate.benchmarks import benchmarks
@@ -117,14 +118,20 @@ def test_a_suite_keeps_finished_tasks_and_marks_partial_and_failed_ones(model, t
         False,
     ]
 
-    finished = (out / "tasks" / "chartqa.json").stat().st_mtime_ns
+    [kept] = out.glob("tasks/chartqa.*")
+    finished = kept.stat().st_mtime_ns
     (folder / "moved").rename(folder / "ocrbench-rows")
-    assert main(command) == 0 and (out / "tasks" / "chartqa.json").stat().st_mtime_ns == finished
+    assert main(command) == 0 and kept.stat().st_mtime_ns == finished
     assert (
         read_table(out / "scores.csv")["n"].tolist() == [3, 3, 3]
         and len((out / "predictions.jsonl").read_text().splitlines()) == 9
     )
-    assert main([*command[:-1], "4"]) == 2 and "limit was 3" in capsys.readouterr().err
+    assert main(command[:-2]) == 0 and read_table(out / "scores.csv")["status"].eq("complete").all() and kept.exists()
+    assert main([*command[:-3], str(tmp_path / "none")]) == 2
+
+    noise(0).save(tmp_path / "cut.jpg")  # lmms-eval has told Pillow to accept this
+    with pytest.raises(InputError, match="truncated"):
+        read_image(tmp_path / "cut.jpg", (tmp_path / "cut.jpg").read_bytes()[:-300])
 
 
 def test_requests_become_the_right_samples(model):

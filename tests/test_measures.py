@@ -137,7 +137,9 @@ def test_tables_are_means_over_samples_of_stock_hidden_states(vlm):
     np.testing.assert_allclose(result.fourier["sd"], np.std(deltas, 0), atol=1e-4)
     pooled = [plain_alignment(*layer) for layer in zip(torch.cat(images, 1), torch.cat(texts, 1), strict=True)]
     np.testing.assert_allclose(result.alignment[["gap", "overlap"]], pooled, atol=1e-4)
-    assert result.coverage.to_dict("records") == [{"task": "all", "questions": 8, "without_image": 3}]
+    assert result.coverage.to_dict("records") == [
+        {"task": "all", "questions": 8, "without_image": 3, "without_grid": 0}
+    ]
 
 
 @pytest.mark.parametrize("vlm", ["lw-at", "lw-gc-4"], indirect=True)

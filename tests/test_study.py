@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -6,12 +7,13 @@ import sys
 import nbformat
 import pandas as pd
 import pytest
-from helpers import ROOT, snapshot, write_data
+from helpers import ROOT, row, snapshot, write_data
 
 from vlm_hidden_evo.cli import main
 from vlm_hidden_evo.data.sources import load_samples
 from vlm_hidden_evo.probes.run import COLUMNS
 from vlm_hidden_evo.report.results import Results
+from vlm_hidden_evo.study.plan import split_data
 from vlm_hidden_evo.train.inputs import RunData
 from vlm_hidden_evo.train.recipes import load_recipe
 
@@ -111,3 +113,17 @@ def test_the_smoke_study_takes_real_files(shared_data, tmp_path, name):
     command = ["study", "smoke", "--out", str(tmp_path), "--data", str(shared_data / name), "--paradigms", "lw-at"]
     assert main([*command, *SHORT]) == 0
     assert Results(tmp_path).table("scores")["n"].item() > 0 and (tmp_path / "report.html").exists()
+
+
+def test_a_row_too_long_to_ask_about_is_not_held_out_and_such_a_test_is_refused_early(tmp_path, capsys):
+    rows = json.loads(write_data(tmp_path, images=30).read_text())
+    for each in rows[2::2]:
+        each["conversations"] += row("Long? " * 11_000, "Yes")["conversations"]
+    (data := tmp_path / "data.json").write_text(json.dumps(rows))
+    recipe = load_recipe("smoke", data=data)
+    assert [
+        {len(sample.turns) for sample in part}
+        for part in split_data(recipe, RunData.load(recipe, with_links=True)).values()
+    ] == [{2}] * 2
+    assert main(["study", "smoke", "--test-data", str(data), "--out", str(tmp_path / "out")]) == 2
+    assert "position ids" in capsys.readouterr().err and not (tmp_path / "out").exists()

@@ -9,7 +9,7 @@ from helpers import noise, row
 from vlm_hidden_evo import VLM
 from vlm_hidden_evo.cli import main
 from vlm_hidden_evo.data.records import write_llava
-from vlm_hidden_evo.data.sources import load_samples
+from vlm_hidden_evo.data.sources import load_samples, select_questions
 from vlm_hidden_evo.errors import InputError
 from vlm_hidden_evo.tables import read_table
 
@@ -46,8 +46,8 @@ def questions(samples):
         (
             json.dumps(
                 [
-                    {"Image": "0.png", "question": "Cats, or dogs?", "answer": "NA"},
-                    row("How many?", "007", image="1.png"),
+                    {"Image_Path": "0.png", "query": "Cats, or dogs?", "answer": "NA"},
+                    row("How many?", "007", image_path="1.png"),
                 ]
             ),
             "test.json",
@@ -70,6 +70,9 @@ def test_a_table_as_people_save_it(content, name):
         ("question,answer,Answer\nHi,a,b", "two columns for `answer`"),
         ("question;answer\nHow many?;1,234", "decimal or a thousands comma"),
         ("question,answer,choices\nWhich?,1,cat|dog", "letter or the text of exactly one"),
+        ("question,answer,option_1,option_2,option_3\nWhich?,B,x,,y", "choice 2 is blank"),
+        ("question,answer,A,B,C,D\nWhich?,B,x,y,,z", "choice 3 is blank"),
+        ("Photo,question,answer\n0.png,Which?,x", "names a file under 'photo'"),
         ("question,answer,choices\nWhich?,A,B|A", "exactly one"),
         ('question,answer,choices\nWhich?,cat,"cat, dog"', "part them with"),
     ],
@@ -144,3 +147,25 @@ def test_each_row_is_marked_its_own_way_and_a_new_metric_needs_no_model(monkeypa
         and "needs at least four" in capsys.readouterr().err
     )
     assert scores()["picks", "anls"] == 0.75
+
+
+def test_a_conversation_is_trained_as_typed_and_asked_with_its_options():
+    [sample] = read(json.dumps([row("Which? <image>", "dog", image="0.png", choices=["cat", "dog"])]), "test.json")
+    [(question, _)] = select_questions([sample])
+    assert (
+        sample.turns[0].text == "Which?"
+        and "\nA. cat\nB. dog\n" in question.turns[0].text
+        and question.media == sample.media
+    )
+
+
+def test_another_file_of_the_same_name_and_size_is_another_test(capsys):
+    VLM.from_backbones("tiny-llama", "tiny-siglip", "lw-at").save_pretrained("model")
+    for seed, folder in enumerate(["red", "blue"]):
+        Path(folder).mkdir()
+        noise(seed).save(f"{folder}/0.bmp")
+    for folder, status in (("red", 0), ("blue", 2)):
+        Path("test.json").write_text(json.dumps([row(image="0.png"), row(image=f"{folder}/0.bmp")]))
+        assert main("eval model test.json --out out --max-new-tokens 1".split()) == status
+        assert main("train smoke --paradigm in-ct --data test.json --steps 1 --out run".split()) == status
+    assert "the first to differ is row 1" in capsys.readouterr().err

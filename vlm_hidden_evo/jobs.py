@@ -65,7 +65,7 @@ def finished_request(kind: str, folder: Path) -> dict[str, Any] | None:
     is_whole = stored.get("finished") and all((folder / name).exists() for name in stored["outputs"])
     return stored["request"] if is_whole else None
 
-# %% ../nbs/02_jobs.ipynb #c3f56801
+# %% ../nbs/02_jobs.ipynb #f9f1dfb4
 @dataclass(frozen=True)
 class Job:
     """A claim on what the patterns `outputs` match in `folder`. `scratch` is also written, and holds no result."""
@@ -84,9 +84,12 @@ class Job:
     def _present(self, patterns: tuple[str, ...]) -> list[str]:
         return sorted(path.relative_to(self.folder).as_posix() for each in patterns for path in self.folder.glob(each))
 
+    def _changes(self, stored: Mapping[str, Any], ignored: Iterable[str] = ()) -> list[str]:
+        blank = dict.fromkeys([*ignored, *{"paths"} - stored.keys()])  # not every record has `paths`
+        return differences({**stored, **blank}, json.loads(json.dumps({**self.request, **blank})))
+
     def require_same(self, request: Mapping[str, Any]) -> None:
-        blank = dict.fromkeys(self.free)
-        if changes := differences({**request, **blank}, json.loads(json.dumps({**self.request, **blank}))):
+        if changes := self._changes(request, self.free):
             raise InputError(
                 f"{self.folder} holds another {self.kind} run: {'; '.join(changes)}. Choose another --out."
             )
@@ -100,7 +103,7 @@ class Job:
             raise InputError(f"{self.folder / present[0]} exists and is not from this command. Choose another --out.")
         self.require_same(json.loads(self.record.read_text(encoding="utf-8"))["request"])
         finished = finished_request(self.kind, self.folder)
-        return finished is not None and not differences(finished, json.loads(json.dumps(self.request)))
+        return finished is not None and not self._changes(finished)
 
     @contextmanager
     def running(self) -> Iterator[SimpleNamespace]:

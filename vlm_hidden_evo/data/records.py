@@ -6,7 +6,7 @@
 __all__ = ['PART_KINDS', 'ROLES', 'MARKING_KEYS', 'MOST_MEDIA', 'fields_of', 'text_of', 'media_of', 'listed', 'parse_row',
            'write_llava']
 
-# %% ../../nbs/data/03_records.ipynb #0fc60f30
+# %% ../../nbs/data/03_records.ipynb #33d3bb67
 import base64
 import json
 import math
@@ -20,7 +20,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from .marking import gather, letter_of, marking_of, with_options
+from .marking import ALIASES, gather, letter_of, marking_of, with_options
 from .samples import UNMARKED, Kind, Marking, Media, Sample, check_file_size, conversation
 from ..errors import InputError, unknown
 
@@ -164,40 +164,51 @@ def _messages(row: dict[str, Any], placed: dict[str, list[Any]]) -> list[tuple[s
         raise InputError(f"roles must alternate from user to assistant, but are: {' '.join(roles):.200}")
     return messages
 
-# %% ../../nbs/data/03_records.ipynb #ef232a89
+# %% ../../nbs/data/03_records.ipynb #38e89731
 MARKING_KEYS = frozenset({"metric", "answers", "choices", "options"})
 
 
 def _as_conversation(row: dict[str, Any]) -> dict[str, Any]:
-    marking = marking_of(row)
+    marking, media = marking_of(row), {"images": gather(row, "image"), "videos": gather(row, "video")}
+    for key in row.keys() - {"id", "question", "answer", "answers"} if not any(media.values()) else ():
+        if re.search(r"\.(png|jpe?g|webp|gif|bmp|tiff?|mp4|mkv|webm)$", str(row[key]), re.IGNORECASE):
+            raise InputError(f"it has no 'image' or 'video', but names a file under {key!r}; rename that column")
     if not text_of(row["question"]).strip() or not marking.references:
         raise InputError("the question or its answer is empty")
     answers = [letter_of(answer, marking.choices) if marking.choices else answer for answer in marking.references]
-    turns = [{"from": "user", "value": row["question"]}, {"from": "assistant", "value": answers[0]}]
+    turns = [
+        {"from": "user", "value": with_options(text_of(row["question"]), marking.choices)},
+        {"from": "assistant", "value": answers[0]},
+    ]
     named: dict[str, Any] = {key: row[key] for key in ("id", "task", "metric") if key in row}
-    named |= {"images": gather(row, "image"), "videos": gather(row, "video")}
-    return named | {"conversations": turns, "answers": answers, "choices": list(marking.choices)}
+    return named | media | {"conversations": turns, "answers": answers, "choices": list(marking.choices)}
 
 
-def _marking(row: dict[str, Any], messages: list[tuple[str, str]]) -> Marking:
-    """Also adds any options to the last question in `messages`."""
+def _marking(row: dict[str, Any]) -> Marking:
     if not MARKING_KEYS.isdisjoint(row):
         with suppress(InputError):  # a conversation needs none of these keys, and other tools have other uses for them
             marking = marking_of({key: row[key] for key in row if key in MARKING_KEYS})
-            messages[-2] = "user", text_of(with_options(messages[-2][1], marking.choices))
             return replace(marking, references=tuple(map(text_of, marking.references)))
     return UNMARKED
 
-# %% ../../nbs/data/03_records.ipynb #997603c1
+# %% ../../nbs/data/03_records.ipynb #0c821930
 MOST_MEDIA = 1024  # in one row
 
 
 def parse_row(fields: dict[str, Any], number: int, root: str) -> Sample:
     """The sample in row `number`, whose media paths start from `root`."""
     placed: dict[str, list[Any]] = {"image": [], "video": []}
-    if "question" in fields and not (fields.get("conversations") or fields.get("messages")):
-        fields = _as_conversation(fields)
-    marking = _marking(fields, messages := _messages(fields, placed))
+    if not (fields.get("conversations") or fields.get("messages")):
+        fields = {key if ALIASES.get(key) in fields else ALIASES.get(key, key): value for key, value in fields.items()}
+        fields = _as_conversation(fields) if "question" in fields else fields
+    elif (named := fields.keys() & {"image_path", "image_file", "video_path"}) and not fields.keys() & {
+        "image",
+        "images",
+        "video",
+        "videos",
+    }:
+        fields = fields | {ALIASES[key]: fields[key] for key in named}
+    messages = _messages(fields, placed)
     images, videos = listed(fields, "image"), listed(fields, "video")
     for kind, given in (("image", images), ("video", videos)):
         if 0 < len(placed[kind]) < len(given):
@@ -207,7 +218,7 @@ def parse_row(fields: dict[str, Any], number: int, root: str) -> Sample:
         raise InputError(f"it has {len(images) + len(videos)} images and videos, and the limit is {MOST_MEDIA}")
     media = [media_of("image", each, root) for each in images], [media_of("video", each, root) for each in videos]
     task = text_of(str(fields.get("task", ""))).strip() or "all"
-    return Sample(text_of(str(fields.get("id", number))), conversation(messages, *media), task, marking)
+    return Sample(text_of(str(fields.get("id", number))), conversation(messages, *media), task, _marking(fields))
 
 # %% ../../nbs/data/03_records.ipynb #cfd2bdf2
 def write_llava(samples: Iterable[Sample], path: Path) -> None:

@@ -50,7 +50,7 @@ def check_file_size(kind: Kind, name: str, size: int) -> None:
     if size > MOST_FILE_BYTES[kind]:
         raise InputError(f"the {kind} {name} is larger than the limit of {MOST_FILE_BYTES[kind] >> 30} GiB")
 
-# %% ../../nbs/data/01_samples.ipynb #ae2dc9a3
+# %% ../../nbs/data/01_samples.ipynb #7f4ccf08
 @dataclass(frozen=True)
 class Media:
     """One image or one video. Equal names mean equal content."""
@@ -68,6 +68,10 @@ class Media:
             return cls(kind, str(source))
         frames = (source,) if isinstance(source, Image) else tuple(source)
         return cls(kind, "memory-" + "-".join(str(id(frame)) for frame in frames), frames)
+
+    @property
+    def is_file(self) -> bool:
+        return not (self.frames or self.data)
 
     @classmethod
     def embedded(cls, kind: Kind, data: bytes) -> "Media":

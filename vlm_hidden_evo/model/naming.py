@@ -5,32 +5,37 @@
 # %% auto #0
 __all__ = ['Model', 'kind_of', 'identify', 'BareLLM', 'load_model']
 
-# %% ../../nbs/model/16_naming.ipynb #5fa6f91c
+# %% ../../nbs/model/16_naming.ipynb #174dad32
 import re
 from pathlib import Path
 
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.utils import find_adapter_config_file
 
 from ..data.examples import Example
 from ..errors import InputError
 from ..jobs import fingerprint, fingerprint_file
 from . import storage
 from .backbones import LLM_TYPES, TINY_LLMS, fetch, loading
-from .stock import StockVLM
+from .stock import StockVLM, load_stock
 from .vlm import VLM
 
-# %% ../../nbs/model/16_naming.ipynb #938502ed
+# %% ../../nbs/model/16_naming.ipynb #20448902
 def kind_of(name: str | Path) -> str:
     """`ours`, `stock` or `bare`."""
     name, path = str(name), Path(name)
     if name in TINY_LLMS:
         return "bare"
+    if (path / "adapter_config.json").is_file():
+        return "stock"
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(path.parts[0]).exists():
         name = str(folder := storage.find_model(path))
         if b'"model_type"' not in (text := (folder / storage.CONFIG).read_bytes()) or b'"format_version"' in text:
             return "ours"
     with loading(name, "model"):
+        if find_adapter_config_file(name):
+            return "stock"
         kind = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
     if kind not in (*MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, *LLM_TYPES):
         raise InputError(f"{name} is a {kind!r} model: neither a VLM, nor a Llama or Qwen2 LLM.")
@@ -38,7 +43,7 @@ def kind_of(name: str | Path) -> str:
 
 
 def _folder(name: str | Path) -> str:
-    return str(storage.find_model(name)) if Path(name).exists() else fetch(str(name))
+    return str(Path(name, "model")) if Path(name, "model", storage.CONFIG).exists() else fetch(str(name))
 
 
 def identify(name: str | Path) -> dict[str, str]:
@@ -52,7 +57,7 @@ def identify(name: str | Path) -> dict[str, str]:
     )
     return {"files": fingerprint(fingerprint_file(path).encode() for path in files) if files else str(name)}
 
-# %% ../../nbs/model/16_naming.ipynb #58af51f4
+# %% ../../nbs/model/16_naming.ipynb #7556bfc2
 class BareLLM(VLM):
     def check_positions(self, example: Example) -> None:
         if example.views:
@@ -68,13 +73,16 @@ def load_model(
     paradigm: str | None = None,
     *,
     precision: str | None = None,
+    processor: str | None = None,
     max_pixels: int | None = None,
     device: str = "auto",
 ) -> Model:
     if (kind := kind_of(name)) == "stock":
-        return StockVLM.from_pretrained(_folder(name), precision=precision, max_pixels=max_pixels, device=device)
-    if max_pixels is not None:
-        raise InputError("--max-pixels is for stock models. Ours resize images as they were trained to.")
+        return load_stock(_folder(name), processor, precision, max_pixels, device)
+    if max_pixels is not None or processor:
+        raise InputError(
+            "--processor and --max-pixels are for stock models. Ours resize images as they were trained to."
+        )
     if kind == "bare":
         model: VLM = BareLLM.from_backbones(_folder(name), "tiny-siglip", "in-ct", precision=precision, device=device)
         model.paradigm_name = "base-llm"

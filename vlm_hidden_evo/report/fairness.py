@@ -20,7 +20,7 @@ from .results import Results
 from ..settings import read_yaml
 from ..train.inputs import first_changed_row, read_row_marks
 
-# %% ../../nbs/report/07_fairness.ipynb #882f6e5c
+# %% ../../nbs/report/07_fairness.ipynb #0643f888
 SETTINGS = (
     "batch_size",
     "connector_lr",
@@ -36,35 +36,49 @@ def facts_of(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
     recipe, weights = manifest["recipe"], manifest["starting_weights"]
     facts = {"llm": weights["llm"], "vision": weights["encoder"], "precision": manifest["precision"]}
+    facts["init"] = (manifest.get("init") or {}).get("model.safetensors")  # its history is not in this manifest
     facts |= {key: recipe[key] for key in ("image_size", "video_frames", "max_length")} | {
         "pipeline": recipe.get("pipeline", "square")
     }
     facts |= {key: manifest[key] for key in ("optimiser", "schedule") if key in manifest}
     for stage in ("stage1", "stage2"):
-        facts[f"{stage}.steps"] = manifest.get(stage, {}).get("steps", 0)
+        facts[f"{stage}.steps"] = (
+            "one epoch" if recipe[stage]["steps"] is None else manifest.get(stage, {}).get("steps", 0)
+        )
         if stage in manifest:
             facts |= {f"{stage}.{key}": recipe[stage][key] for key in SETTINGS}
-            facts |= {f"{stage}.{key}": manifest[stage][key] for key in ("data", "samples", "data_order")}
+            facts |= {
+                f"{stage}.{key}": manifest[stage][key]
+                for key in ("data", "paths", "samples", "data_order")
+                if key in manifest[stage]
+            }
     return facts
 
 
 def scored_on(folder: Path) -> dict[str, Any]:
     record = folder / "eval.job.json"
     request = json.loads(record.read_text(encoding="utf-8"))["request"] if record.exists() else {}
-    return {f"test.{key}": request.get(key) for key in ("data", "marking", "limit", "metric", "suite") if request}
+    keys = ["data", "marking", "limit", "max_new_tokens", "metric", "suite", *["paths"] * ("paths" in request)]
+    if request and (path := folder / "manifest.json").exists():
+        if json.loads(path.read_text(encoding="utf-8")).get("model") not in (None, request["model"]):
+            raise InputError(f"The scores in {folder} are of another model than the one that was trained there.")
+        keys.append("precision")
+    return {f"test.{key}": request.get(key) for key in keys if request}
 
-# %% ../../nbs/report/07_fairness.ipynb #6d9d33a6
+# %% ../../nbs/report/07_fairness.ipynb #06b49e60
 ROWS_SEEN = ("samples", "data_order")
 FOLLOWS: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("data", "sources", "exclude_sources"), ("data", "steps", *ROWS_SEEN)
+    ("data", "sources", "exclude_sources"), ("data", "paths", *ROWS_SEEN)
 )
-FOLLOWS |= dict.fromkeys(("steps", "batch_size"), ("steps", *ROWS_SEEN))
+FOLLOWS |= dict.fromkeys(("steps", "batch_size"), ROWS_SEEN)
 
 
 def _consequences(key: str) -> set[str]:
     stage, _, name = key.rpartition(".")
     if key in ("media_root", "held_out", "bad_rows"):
         return {f"stage?.{fact}" for fact in FOLLOWS["data"]}
+    if key == "test.data":
+        return {key, "test.paths", "test.marking"}
     if key in ("llm", "image_size", "pipeline", "video_frames", "max_length"):
         return {key, *["vision"] * (key == "image_size"), *(f"stage?.{fact}" for fact in ROWS_SEEN)}
     return {key, *(f"{stage}.{fact}" for fact in FOLLOWS.get(name, ()) if stage.startswith("stage"))}
@@ -76,7 +90,7 @@ def declared_by(folder: Path) -> dict[str, Any]:
     changes = (read_yaml(recipe, "recipe").get("variants") or {}).get(name) if name and recipe.exists() else None
     return pd.json_normalize(changes).to_dict("records")[0] if changes else {}
 
-# %% ../../nbs/report/07_fairness.ipynb #013263c5
+# %% ../../nbs/report/07_fairness.ipynb #73bc37d2
 def unfair(results: Results, allow: Sequence[str] = ()) -> Iterator[str]:
     """Each difference between runs that was neither declared by a variant nor named in `allow`."""
     runs = {
@@ -95,11 +109,18 @@ def unfair(results: Results, allow: Sequence[str] = ()) -> Iterator[str]:
         ]
         free = {fact for key in [*changed, *allow] for fact in _consequences(key)}
         free |= set() if first[1] == second[1] else {f"stage?.{fact}" for fact in ROWS_SEEN}
-        for key in [key for key in runs[first] if key in runs[second] and key not in reported]:
-            if runs[first][key] != runs[second][key] and not any(fnmatchcase(key, pattern) for pattern in free):
-                reported.add(key)
+        for key in [key for key in runs[first] if key in runs[second]]:
+            if (
+                key not in reported
+                and runs[first][key] != runs[second][key]
+                and not any(fnmatchcase(key, pattern) for pattern in free)
+            ):
+                reported |= {key, key.replace(".data", ".paths")}
                 sides = [f"{runs[run][key]} in {run[0]}/seed-{run[1]}" for run in (first, second)]
-                marks = [read_row_marks(run[2]).get(key.removesuffix(".data")) for run in (first, second)]
+                marks = [
+                    read_row_marks(run[2]).get(key.removesuffix(".data").removesuffix(".paths"))
+                    for run in (first, second)
+                ]
                 yield f"{key} is {sides[0]}, but {sides[1]}{first_changed_row(*marks)}"
 
 

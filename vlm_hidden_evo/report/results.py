@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QUICK_STUDY', 'Run', 'Results', 'some_tasks', 'one_task', 'display_name', 'with_series', 'by_depth']
 
-# %% ../../nbs/report/01_results.ipynb #4d98734e
+# %% ../../nbs/report/01_results.ipynb #85d0aab5
 import json
 import math
 from collections import Counter
@@ -19,6 +19,7 @@ import pandas as pd
 from ..errors import InputError, require_known
 from ..model.paradigms import PARADIGMS
 from ..tables import read_table
+from ..train.schema import Learning
 
 # %% ../../nbs/report/01_results.ipynb #ff2fdeb6
 QUICK_STUDY = Path(str(files("vlm_hidden_evo.shipped"))) / "results" / "quick"
@@ -29,7 +30,7 @@ def _existing(path: Path) -> Path:
         raise InputError(f"{path} does not exist. Name the --out folder of a finished study, or of one run.")
     return path
 
-# %% ../../nbs/report/01_results.ipynb #fee8a6a2
+# %% ../../nbs/report/01_results.ipynb #da027d23
 Run = tuple[str, int, Path]  # variant, seed and folder
 
 
@@ -46,6 +47,32 @@ def _runs_in(root: Path) -> list[Run]:
     return [(root.name, 0, root)]
 
 
+def _settings(folder: Path) -> str:
+    if not (path := folder / "manifest.json").is_file():
+        return str(folder)
+    manifest = json.loads(path.read_text(encoding="utf-8"))
+    recipe, stages = (
+        Learning.model_validate(
+            {key: value for key, value in manifest["recipe"].items() if key in Learning.model_fields}
+        ),
+        ("stage1", "stage2"),
+    )
+    data = {stage: manifest.get(stage, {}).get("data") for stage in stages}
+    return repr((data, recipe.model_dump(exclude={"validation_data": True, **{stage: {"data"} for stage in stages}})))
+
+
+def _told_apart(found: list[tuple[str, int, Path, Path]]) -> list[Run]:
+    """Runs from several folders are seeds of one variant only if their settings are the same."""
+    keys = [(name, _settings(folder)) for name, _, folder, _ in found]
+    first_root = {settings: root for (_, settings), (*_, root) in reversed(list(zip(keys, found, strict=True)))}
+    kinds, runs = Counter(name for name, _ in set(keys)), []
+    for (name, settings), (_, seed, folder, root) in zip(keys, found, strict=True):
+        is_repeat = sum(key == (name, settings) and run[1] == seed for key, run in zip(keys, found, strict=True)) > 1
+        suffix = root.name if is_repeat else first_root[settings].name if kinds[name] > 1 else ""
+        runs.append((f"{name}+{suffix}".rstrip("+"), seed, folder))
+    return runs
+
+# %% ../../nbs/report/01_results.ipynb #4a576a03
 def _cost(folder: Path) -> dict[str, float]:
     manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
     stages = [manifest[name] for name in ("stage1", "stage2") if name in manifest]
@@ -67,7 +94,7 @@ def _stack(tables: dict[tuple[str, int], pd.DataFrame]) -> pd.DataFrame:
         table["task"] = table["task"].where(~several, table["task"] + " (" + table["metric"] + ")")
     return table
 
-# %% ../../nbs/report/01_results.ipynb #2d8db214
+# %% ../../nbs/report/01_results.ipynb #1d525463
 @dataclass(frozen=True)
 class Results:
     folders: str | Path | Sequence[str | Path] | None = None
@@ -78,13 +105,9 @@ class Results:
         return [Path(folders)] if isinstance(folders, str | Path) else list(map(Path, folders))
 
     def runs(self) -> list[Run]:
-        """With the built-in paradigms first. Runs of one name and seed are told apart by their folders."""
+        """With the built-in paradigms first."""
         found, ranks = [(*run, root) for root in self.roots for run in _runs_in(root)], [*PARADIGMS]
-        counts = Counter(run[:2] for run in found)
-        runs = [
-            (f"{name}+{root.name}" if counts[name, seed] > 1 else name, seed, folder)
-            for name, seed, folder, root in found
-        ]
+        runs = _told_apart(found) if len(self.roots) > 1 else [run[:3] for run in found]
         if len({run[:2] for run in runs}) < len(runs):
             raise InputError(
                 "Two runs have the same paradigm, seed and folder name. Name each once, or rename a folder."
@@ -123,6 +146,8 @@ class Results:
         }
         scores = pd.concat([self.table("scores"), *([_stack(suites)] if suites else [])], ignore_index=True)
         scores = scores.reindex(columns=scores.columns.union(["status", "lmms_task", "paradigm"], sort=False))
+        is_namesake = scores["lmms_task"].isna() & scores["task"].isin(scores["task"][scores["lmms_task"].notna()])
+        scores["task"] = scores["task"].mask(is_namesake, scores["task"] + " (own test)")
         is_bare = (scores["paradigm"] == "base-llm") & ~scores["variant"].str.startswith("base-llm")
         return scores.assign(
             status=scores["status"].astype(object).fillna("complete"),

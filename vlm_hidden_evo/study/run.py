@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAN_FILE', 'dry_run', 'run_study', 'run_job']
 
-# %% ../../nbs/study/07_run.ipynb #debab523
+# %% ../../nbs/study/07_run.ipynb #b7dbdc56
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ import pandas as pd
 from ..data.mixtures import Mixture
 from ..data.samples import Sample
 from ..data.scenes import BUILT_IN
-from ..data.sources import fingerprint_samples, load_samples
+from ..data.sources import fingerprint_samples, load_samples, select_questions
 from ..data.survey import Survey
 from ..errors import InputError, StoppedError
 from ..evaluate.benchmarks import require_lmms
@@ -26,7 +26,6 @@ from ..jobs import Job, is_first_process, launched_processes, write_json
 from ..model.backbones import fetch
 from ..model.hardware import check_processes
 from ..model.paradigms import find_paradigm
-from ..model.vlm import check_parts
 from ..report.results import Results
 from . import slurm as cluster
 from .comparison import OUTPUTS, write_report
@@ -34,6 +33,7 @@ from .notebooks import Kernel, find_notebook, kernel
 from vlm_hidden_evo.study.plan import (
     RECIPE_FILE,
     Task,
+    models_of,
     plan,
     remaining,
     shared_stage1,
@@ -48,7 +48,7 @@ from ..train.recipes import variants_of
 from ..train.schema import Recipe, Studying
 from ..train.team import choose_strategy
 
-# %% ../../nbs/study/07_run.ipynb #017d69a3
+# %% ../../nbs/study/07_run.ipynb #f92bf0f3
 def _check(recipe: Recipe, processes: int) -> None:
     if launched_processes() > 1:
         raise InputError("A study starts its own processes. Run it with --processes or --slurm, and no launcher.")
@@ -66,11 +66,11 @@ def _check(recipe: Recipe, processes: int) -> None:
 
 
 def _check_downloads_and_test(recipe: Recipe, test: Sequence[Sample], validation: Sequence[Sample]) -> None:
-    for variant in variants_of(recipe).values():
-        check_parts(variant.llm, variant.vision)
-    try_questions(validation, recipe.validation_limit, recipe.metric)
-    try_questions(test, recipe.test_limit, recipe.metric)
-    if not try_questions(test, recipe.probe_limit):
+    limit = recipe.test_limit and recipe.probe_limit and max(recipe.test_limit, recipe.probe_limit)
+    for models in models_of(recipe):
+        try_questions(validation, recipe.validation_limit, recipe.metric, models)
+        try_questions(test, limit, recipe.metric, models)
+    if not any(question.media for question, _ in select_questions(test, limit=recipe.probe_limit)):
         raise InputError("No probed question has an image or a video. Give other --test-data, or raise probe_limit.")
     for variant in variants_of(recipe).values():
         fetch(variant.llm)

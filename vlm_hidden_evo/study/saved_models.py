@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCORES', 'score_model', 'score_suite', 'require_no_failures', 'probe_model']
 
-# %% ../../nbs/study/01_saved_models.ipynb #29e8cd1e
+# %% ../../nbs/study/01_saved_models.ipynb #c680b888
 import json
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,15 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from ..data.samples import UNMARKED
-from ..data.sources import Data, fingerprint_samples, load_samples, select_questions
+from ..data.sources import Data, identify_samples, load_samples, select_questions, with_prompt
 from ..errors import InputError, require_known
 from ..evaluate.benchmarks import SUITES, require_lmms
 from ..evaluate.metrics import METRICS
 from ..evaluate.scoring import answer_sheet, evaluate, summarise
-from ..evaluate.suites import run_suite
+from ..evaluate.suites import identify_tasks, run_suite
 from ..jobs import Job, fingerprint
-from ..model import storage
 from ..model.hardware import keep_freed_memory
 from ..model.naming import Model, identify, kind_of, load_model
-from ..model.vlm import VLM
 from ..probes.run import COLUMNS, probe
 from ..report.gallery import FIGURES, plot
 from ..report.style import save
@@ -45,7 +43,7 @@ def _write_scores(predictions: pd.DataFrame, scores: pd.DataFrame, out: Path) ->
     unfinished.replace(out / "predictions.jsonl")
     write_table(scores, out / "scores.csv")
 
-# %% ../../nbs/study/01_saved_models.ipynb #a8fe97eb
+# %% ../../nbs/study/01_saved_models.ipynb #99561c0f
 def score_model(
     model: str | Path,
     data: Data,
@@ -57,6 +55,7 @@ def score_model(
     media_root: str | Path | None = None,
     paradigm: str | None = None,
     precision: str | None = None,
+    processor: str | None = None,
     max_pixels: int | None = None,
     device: str = "auto",
 ) -> pd.DataFrame:
@@ -67,8 +66,8 @@ def score_model(
     markings = [question.marking for question, _ in questions]
     marking = fingerprint([repr(markings).encode()]) if set(markings) != {UNMARKED} else None
     options: dict[str, Any] = {"metric": metric, "limit": limit, "max_new_tokens": max_new_tokens}
-    loading = {"precision": precision, "max_pixels": max_pixels}
-    request = {"model": identity, "data": fingerprint_samples(samples), "marking": marking, **options, **loading}
+    loading = {"precision": precision, "processor": processor, "max_pixels": max_pixels}
+    request = {"model": identity, **identify_samples(samples), "marking": marking, **options, **loading}
     if not (job := Job("eval", out, request, SCORES, free=("metric", "marking"))).is_finished():
         path = out / "predictions.jsonl"  # any that are there are this request's, or the job would have been refused
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
@@ -80,7 +79,7 @@ def score_model(
             _write_scores(predictions, summarise(predictions, metric), out)
     return read_table(out / "scores.csv")
 
-# %% ../../nbs/study/01_saved_models.ipynb #012f0cf7
+# %% ../../nbs/study/01_saved_models.ipynb #f2eb4d28
 def score_suite(
     model: str | Path,
     suite: str,
@@ -90,6 +89,7 @@ def score_suite(
     task_folder: str | Path | None = None,
     paradigm: str | None = None,
     precision: str | None = None,
+    processor: str | None = None,
     max_pixels: int | None = None,
     device: str = "auto",
 ) -> pd.DataFrame:
@@ -100,9 +100,17 @@ def score_suite(
         raise InputError(f"The limit must be at least 1, not {limit}.")
     if kind_of(model) == "bare" and suite != "language":
         raise InputError(f"{model} is a bare LLM, which can take only --suite language.")
-    out, loading = Path(out), {"precision": precision, "max_pixels": max_pixels}
-    request = {"model": identify(model), "suite": suite, "limit": limit, **loading}
-    if not (job := Job("eval", out, request, (*SCORES, "tasks/*.json"), free=("suite",))).is_finished():
+    out, loading = Path(out), {"precision": precision, "processor": processor, "max_pixels": max_pixels}
+    request = {
+        "model": identify(model),
+        "suite": suite,
+        "limit": limit,
+        "tasks": identify_tasks(task_folder),
+        **loading,
+    }
+    if not (
+        job := Job("eval", out, request, (*SCORES, "tasks/*.json"), free=("suite", "limit", "tasks"))
+    ).is_finished():
         with job.running() as outcome:
             load = partial(_load, model, paradigm, device=device, **loading)
             predictions, scores = run_suite(load, suite, out / "tasks", limit, task_folder)
@@ -118,34 +126,32 @@ def require_no_failures(scores: pd.DataFrame) -> None:
             "\n".join([f"{len(failed)} task(s) have no score. Run this again to retry only those:", *lines])
         )
 
-# %% ../../nbs/study/01_saved_models.ipynb #922eace8
+# %% ../../nbs/study/01_saved_models.ipynb #d0b66d1d
 def probe_model(
     model: str | Path,
     data: Data,
     out: str | Path,
     *,
+    prompt: str | None = None,
     task: str | None = None,
     limit: int | None = None,
     max_new_tokens: int = 32,
     media_root: str | Path | None = None,
     paradigm: str | None = None,
     precision: str = "fp32",
+    processor: str | None = None,
+    max_pixels: int | None = None,
     device: str = "auto",
 ) -> pd.DataFrame:
-    """Probe a saved model into `out`, unless that is already done, and return the count of questions."""
-    samples, out = load_samples(data, media_root), Path(out)
+    """Probe a model into `out`, unless that is already done, and return the count of questions."""
+    samples, out = load_samples(data, media_root) if prompt is None else with_prompt(data, prompt), Path(out)
+    loading = {"processor": processor, "max_pixels": max_pixels}
     options: dict[str, Any] = {"task": task, "limit": limit, "max_new_tokens": max_new_tokens, "precision": precision}
     outputs = (*(f"{name}.csv" for name in COLUMNS), *(f"figures/{name}.png" for name in FIGURES))
-    job = Job(
-        "probe",
-        out,
-        {"model": storage.fingerprint_model(model), "data": fingerprint_samples(samples), **options},
-        outputs,
-    )
+    job = Job("probe", out, {"model": identify(model), **identify_samples(samples), **options, **loading}, outputs)
     if not job.is_finished():
         with job.running():
-            keep_freed_memory()
-            result = probe(VLM.from_pretrained(model, paradigm, device=device), samples, **options)
+            result = probe(_load(model, paradigm, precision=precision, device=device, **loading), samples, **options)
             result.save(out)
             for name, figure in plot(result).items():
                 save(figure, out, name)

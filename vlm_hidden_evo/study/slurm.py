@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['nodes_of', 'job_options', 'job_script', 'submit', 'require_no_jobs', 'requeue']
 
-# %% ../../nbs/study/04_slurm.ipynb #a4eaeda0
+# %% ../../nbs/study/04_slurm.ipynb #44a51529
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -22,7 +23,7 @@ from ..errors import InputError
 from ..jobs import write_json
 from .plan import Task
 
-# %% ../../nbs/study/04_slurm.ipynb #693e599b
+# %% ../../nbs/study/04_slurm.ipynb #46c241ed
 def nodes_of(settings: Mapping[str, Any]) -> int:
     if type(nodes := settings.get("nodes", 1)) is not int or nodes < 1:
         raise InputError(f"slurm.nodes must be a whole number from 1, not {nodes!r}.")
@@ -35,6 +36,13 @@ def job_options(task: Task, own: Mapping[str, Any], device: str) -> dict[str, An
     gpus = {} if device == "cpu" or options.keys() & {"gres", "gpus", "gpus-per-task"} else {"gpus-per-node": processes}
     if device == "cpu":
         options = {name: value for name, value in options.items() if "gpu" not in name}
+    if task.notebook != "train":
+        options |= {
+            name: re.sub(r"\d+$", "1", str(value))
+            for name, value in options.items()
+            if name.startswith("gpus") and value
+        }
+        options |= {"gres": re.sub(r"(\bgpu(:[^:,]+)?):\d+", r"\1:1", options["gres"])} if options.get("gres") else {}
     usual = {"job-name": task.name, "requeue": True, "open-mode": "append", "signal": "USR1@300"}
     return usual | gpus | options | {"nodes": nodes, "ntasks-per-node": processes if nodes > 1 else 1}
 

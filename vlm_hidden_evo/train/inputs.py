@@ -6,7 +6,7 @@
 __all__ = ['ROW_MARKS', 'DAMAGED', 'survey_stage', 'RunData', 'try_questions', 'training_request', 'stage1_request', 'row_marks',
            'read_row_marks', 'first_changed_row', 'with_repairs']
 
-# %% ../../nbs/train/03_inputs.ipynb #ef419e07
+# %% ../../nbs/train/03_inputs.ipynb #59d74102
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,6 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from ..data.media import read_pictures
 from ..data.mixtures import open_mixture
 from ..data.samples import Sample
 from ..data.scenes import BUILT_IN
@@ -24,7 +23,9 @@ from ..data.sources import fingerprint_samples, load_samples, select_questions
 from ..data.survey import Rules, Survey, links, survey, unusable
 from ..errors import InputError, require_known
 from ..evaluate.metrics import METRICS
-from ..evaluate.scoring import answer_sheet
+from ..evaluate.scoring import answer_sheet, prompt_of
+from ..jobs import fingerprint
+from ..model.vlm import VLM
 from .schema import Learning, Recipe, Stage
 
 # %% ../../nbs/train/03_inputs.ipynb #563174cd
@@ -64,28 +65,28 @@ class RunData:
                 raise unusable(found.problems, message) if found.problems else InputError(message)
         return cls(stages, load_samples(recipe.validation_data or [], recipe.media_root))
 
-# %% ../../nbs/train/03_inputs.ipynb #ffb4e5f7
-def try_questions(samples: Sequence[Sample], limit: int | None, metric: str | None = None) -> int:
-    """Decode the media of the questions that will be asked, and return how many there are."""
-    questions = select_questions(samples, limit=limit) if samples else []
-    if metric:
-        answer_sheet(questions, metric)
-    media = {each for question, _ in questions for each in question.media}
-    for each in media:
-        read_pictures(each, frames=1)
-    return len(media)
+# %% ../../nbs/train/03_inputs.ipynb #975541f2
+def try_questions(samples: Sequence[Sample], limit: int | None, metric: str, models: Sequence[VLM]) -> None:
+    """The `models` share their tokenizer and image settings."""
+    answer_sheet(questions := select_questions(samples, limit=limit) if samples else [], metric)
+    for question, _ in questions:
+        prompt_of(question, *models)
 
-# %% ../../nbs/train/03_inputs.ipynb #9d1f9e70
+# %% ../../nbs/train/03_inputs.ipynb #c79e5ddd
 def training_request(recipe: Recipe, data: RunData) -> dict[str, Any]:
     request: dict[str, Any] = recipe.of_kind(Learning) | {"validation_data": fingerprint_samples(data.validation)}
     for number, found in data.stages.items():
         request[f"stage{number}"]["data"] = found.fingerprint
+    request["paths"] = {
+        f"stage{number}": fingerprint([found.checksums.tobytes()]) for number, found in data.stages.items()
+    }
     return request | {"pipeline": None if recipe.pipeline == "square" else recipe.pipeline}  # records may lack the key
 
 
 def stage1_request(request: dict[str, Any], data: RunData) -> dict[str, Any]:
     keys = ["paradigm", "seed", "init", "llm", "vision", "image_size", "max_length", "precision", "stage1"]
-    return {key: request.get(key) for key in keys + ["video_frames"] * data.stages[1].has_video}
+    keys += ["video_frames"] * data.stages[1].has_video
+    return {key: request.get(key) for key in keys} | {"paths": request.get("paths", {}).get("stage1")}
 
 # %% ../../nbs/train/03_inputs.ipynb #f80c4ddd
 ROW_MARKS = "rows.npz"

@@ -50,10 +50,11 @@ def describe_start(vlm: VLM, device: torch.device) -> dict[str, Any]:
         "parameters": {name: sum(weight.numel() for weight in part.parameters()) for name, part in parts.items()},
     }
 
-# %% ../../nbs/train/06_manifest.ipynb #9485f2b8
+# %% ../../nbs/train/06_manifest.ipynb #0c6063d8
 def describe_stage(vlm: VLM, data: Survey, plan: list[np.ndarray]) -> dict[str, Any]:
     return {
         "data": data.fingerprint,
+        "paths": fingerprint([data.checksums.tobytes()]),
         "data_order": fingerprint(np.append(step, -1).astype("<i8").tobytes() for step in plan),
         "steps": len(plan),
         "trained_parameters": sum(weight.numel() for weight in vlm.parameters() if weight.requires_grad),

@@ -59,7 +59,7 @@ def _is_finished(job: Job, data: RunData) -> bool:
         raise InputError(f"{error}{''.join(rows)}") from None
     return finished
 
-# %% ../../nbs/train/10_run.ipynb #ccf26a9d
+# %% ../../nbs/train/10_run.ipynb #918a7f8a
 @dataclass(frozen=True)
 class Run:
     recipe: Recipe
@@ -88,7 +88,6 @@ class Run:
             return None
         if not self.init:
             check_parts(self.recipe.llm, self.recipe.vision)
-        try_questions(data.validation, self.recipe.validation_limit, self.recipe.metric)
         for number, found in data.stages.items():
             if found.problems:
                 print(
@@ -157,11 +156,12 @@ def _tracking(trainer: Trainer) -> Iterator[None]:
         for tracker in accelerator.trackers:
             tracker.finish()
 
-# %% ../../nbs/train/10_run.ipynb #caf30358
+# %% ../../nbs/train/10_run.ipynb #2c954fbd
 def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
     if team.device.type == "cpu":
         keep_freed_memory()
     vlm, out = run.model(team), run.out
+    team.first(lambda: try_questions(data.validation, run.recipe.validation_limit, run.recipe.metric, [vlm]))
     manifest = {"paradigm": run.paradigm, "seed": run.seed, "processes": team.size, "strategy": team.strategy}
     manifest |= {
         "init": job.request["init"],
@@ -190,7 +190,8 @@ def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
             gc.collect()  # the stage's optimiser and its hooks must go before the next stage makes its own
         team.first(lambda: storage.discard_unfinished_save(out / "model"))
         team.first(lambda: vlm.save_pretrained(out / "model"))
-        team.first(lambda: write_json(out / "manifest.json", trainer.state["manifest"]))
+        model = team.first(lambda: storage.fingerprint_model(out / "model"))
+        team.first(lambda: write_json(out / "manifest.json", trainer.state["manifest"] | {"model": model}))
 
 
 def _execute(run: Run, data: RunData, job: Job, meeting: str = "env://", team: Team | None = None) -> None:
