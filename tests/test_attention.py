@@ -93,6 +93,16 @@ def test_long_sequences_train_through_sdpa():
     assert_close(with_gradients(GroupedAttention(reach, CPU), reach.mask(600)), expected, 2e-5)
 
 
+@pytest.mark.parametrize("bias", [None, lambda queries, keys: (queries + keys) % 3 / 2])
+def test_long_sequences_attend_in_blocks_when_nothing_is_trained(bias):
+    reach = Reach(torch.full([1100], 5), 6 + 2 * torch.arange(1100))
+    attention, inputs = GroupedAttention(reach, CPU), (torch.randn(1100, 4, 8), *torch.randn(2, 2210, 2, 8))
+    with torch.no_grad():
+        assert len(list(attention.groups[0].blocks())) == 3
+        in_blocks = attention(*inputs, bias)
+    assert_close(in_blocks, attention(*inputs, bias), 2e-5)
+
+
 def test_the_model_gives_the_same_through_flash_plans(vlm, monkeypatch):
     prompts = [vlm.prepare(question) for sample in mixed_samples() for question, _ in sample.questions()]
     logits, answers = logits_of(vlm, *mixed_samples()), vlm.generate(prompts, 4)

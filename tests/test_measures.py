@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from formulas import plain_cka, plain_delta
 from helpers import assert_close, chat, mixed_samples
 from stock import eager_pass, overwritten
 
@@ -14,8 +15,9 @@ from vlm_hidden_evo.errors import InputError
 from vlm_hidden_evo.probes.capture import trace
 from vlm_hidden_evo.probes.cka import layer_cka
 from vlm_hidden_evo.probes.fourier import relative_log_amplitude
-from vlm_hidden_evo.probes.run import COLUMNS
+from vlm_hidden_evo.probes.result import COLUMNS
 from vlm_hidden_evo.probes.subspaces import Cloud, alignment, joint_axes
+from vlm_hidden_evo.report.gallery import FIGURES
 
 hard_inputs = pytest.mark.parametrize(
     ("dtype", "offset"), [(torch.float32, 0), (torch.float32, 1e4), (torch.bfloat16, 0), (torch.bfloat16, 50)]
@@ -26,18 +28,6 @@ def stream(count, dtype, offset, width=48, seed=0):
     generator = torch.Generator().manual_seed(seed)
     steps = torch.randn(5, count, width, generator=generator).cumsum(0)
     return (steps + offset * torch.randn(width, generator=generator)).to(dtype)
-
-
-def plain_cka(tokens):
-    layers = [layer - layer.mean(0) for layer in tokens.double().numpy()]
-    norm = np.linalg.norm
-    return np.array([[norm(y.T @ x) ** 2 / (norm(x.T @ x) * norm(y.T @ y)) for y in layers] for x in layers])
-
-
-def plain_delta(tokens, grid):
-    pictures = tokens.double().numpy().reshape(len(tokens), -1, *grid, tokens.shape[-1])
-    amplitude = np.log(np.abs(np.fft.fft2(pictures, axes=(2, 3))) + 1e-6)
-    return (amplitude[:, :, (grid[0] - 1) // 2, (grid[1] - 1) // 2] - amplitude[:, :, 0, 0]).mean((1, 2))
 
 
 def unit(tokens):
@@ -138,7 +128,7 @@ def test_tables_are_means_over_samples_of_stock_hidden_states(vlm):
     pooled = [plain_alignment(*layer) for layer in zip(torch.cat(images, 1), torch.cat(texts, 1), strict=True)]
     np.testing.assert_allclose(result.alignment[["gap", "overlap"]], pooled, atol=1e-4)
     assert result.coverage.to_dict("records") == [
-        {"task": "all", "questions": 8, "without_image": 3, "without_grid": 0}
+        {"task": "all", "questions": 8, "without_image": 3, "without_grid": 0, "few_tokens": 0}
     ]
 
 
@@ -170,7 +160,7 @@ def test_every_paradigm_is_probed_and_drawn(vlm):
     assert result.attention.empty == gated and result.gates.empty != gated
     np.testing.assert_allclose(result.gates["value"].astype(float), np.tanh(0.8), atol=1e-6)
     figures = plot(result)
-    assert set(figures) == {"cka", "fourier", "pca", "alignment", "gates" if gated else "attention"}
+    assert set(FIGURES) - set(figures) == ({"attention", "attention-map"} if gated else {"gates"})
     for figure in figures.values():
         figure.canvas.draw()
         plt.close(figure)

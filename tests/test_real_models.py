@@ -1,21 +1,25 @@
 """The quick recipe's pretrained backbones. They are downloaded on first use."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from formulas import plain_cka, plain_delta
 from helpers import assert_close, chat, logits_of, noise
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModel, AutoModelForCausalLM, AutoProcessor
+from transformers import AutoImageProcessor, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-from vlm_hidden_evo import VLM
+from vlm_hidden_evo import VLM, probe
 from vlm_hidden_evo.cli import main
 from vlm_hidden_evo.data.samples import conversation
+from vlm_hidden_evo.data.scenes import Scenes
 from vlm_hidden_evo.data.sources import load_samples, select_questions
 from vlm_hidden_evo.model.naming import load_model
+from vlm_hidden_evo.probes.stock_capture import trace_stock, with_answer
 from vlm_hidden_evo.train.recipes import load_recipe
 
 pytestmark = pytest.mark.slow
-QUICK = load_recipe("quick")
+QUICK, SMOLVLM = load_recipe("quick"), "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +73,7 @@ def test_train_eval_and_probe_on_real_charts(shared_data, tmp_path, monkeypatch)
 
 
 def test_smolvlm_answers_as_through_its_own_pipeline(shared_data):
-    name, data = "HuggingFaceTB/SmolVLM-256M-Instruct", load_samples(shared_data / "charts" / "chartqa.json")
+    name, data = SMOLVLM, load_samples(shared_data / "charts" / "chartqa.json")
     stock, questions = (
         load_model(name, max_pixels=512**2, device="cpu"),
         [each for each, _ in select_questions(data, limit=2)],
@@ -90,3 +94,62 @@ def test_smolvlm_answers_as_through_its_own_pipeline(shared_data):
             return_tensors="pt",
         )
         assert answer == stock.model.generate(**inputs, max_new_tokens=8)[0, inputs.input_ids.shape[1] :].tolist()
+
+
+@torch.no_grad()
+def plain_smolvlm(model, processor, kernel, image, words):
+    """CKA of image and of text tokens, delta and attention mass, from one pass with eager maps."""
+    chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "Describe it."}]}]
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    answer, last = processor.tokenizer(words, add_special_tokens=False, return_tensors="pt").input_ids.T, []
+    ids = torch.cat([inputs.input_ids, answer], 1)
+    with model.model.text_model.norm.register_forward_pre_hook(lambda _, given: last.append(given[0])):
+        model.set_attn_implementation({"text_config": "eager"})
+        output = model(ids, pixel_values=inputs.pixel_values, output_hidden_states=True, output_attentions=True)
+        # Delta magnifies the rounding between two kernels past 1e-4, so its states come from the one that was probed.
+        model.set_attn_implementation({"text_config": kernel})
+        again = model(inputs_embeds=output.hidden_states[0], output_hidden_states=True)
+    assert output.logits[:, -len(words) - 1 : -1].argmax(-1).equal(answer)  # it is the model's own greedy answer
+    states, is_image = torch.cat([*output.hidden_states[:-1], last[0]]), ids[0] == model.config.image_token_id
+    after, end = is_image.cumsum(0) > 0, int(is_image.nonzero().max()) + 2  # past the closing frame
+    maps = torch.stack([each[0, :, -len(words) - 1 : -1].mean((0, 1)) for each in output.attentions])
+    mass = torch.stack([maps[:, keys].sum(1) for keys in (~after, is_image, after & ~is_image)], 1)
+    measures = (
+        plain_cka(states[:, is_image]),
+        plain_cka(states[:, end:]),
+        plain_delta(torch.cat([*again.hidden_states[:-1], last[1]])[:, is_image][:, -64:], (8, 8)),
+    )
+    return [*measures, mass.numpy()], int(is_image.sum()) // 64
+
+
+@pytest.mark.parametrize(("tiled", "kernel"), [(False, "sdpa"), (False, "eager"), (True, "sdpa")])
+def test_smolvlms_measures_are_those_of_a_plain_computation(tiled, kernel):
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    model.set_attn_implementation({"text_config": kernel})
+    processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=tiled)
+    images = [
+        scene.media[0].frames[0].resize(size)
+        for scene, size in zip(Scenes("test", 2), [(640, 480), (300, 640)], strict=True)
+    ]
+    result = probe(model, images, prompt="Describe it.", processor=processor, max_new_tokens=6, progress=False)
+
+    asked = zip(images, (each.answer for each in result.close_ups), strict=True)
+    measures, tiles = zip(*(plain_smolvlm(model, processor, kernel, *each) for each in asked), strict=True)
+    assert tiles == ((13, 9) if tiled else (1, 1))
+    ours = [result.cka.query(f"tokens == '{kind}'")["cka"] for kind in ("image", "text")]
+    ours += [result.fourier["delta_log_amplitude"], result.attention["mass"]]
+    errors = [abs(own - np.mean(plain, 0).ravel()).max() for own, *plain in zip(ours, *measures, strict=True)]
+    print("largest errors:", errors)
+    assert max(errors) < 1e-4
+
+
+@torch.no_grad()
+def test_watching_smolvlm_changes_no_logit():
+    stock, logits = load_model(SMOLVLM, max_pixels=512**2, device="cpu"), []
+    prompt = stock.prepare(chat("What?", images=[0]))
+    with stock.model.lm_head.register_forward_hook(lambda *given: logits.append(given[2])):
+        stock.model(**with_answer(stock.prepare.batch([prompt]), [500, 600]), use_cache=False, logits_to_keep=1)
+        trace_stock(stock, prompt, [500, 600])
+    assert torch.equal(*logits)

@@ -11,7 +11,7 @@ from helpers import ROOT, row, snapshot, write_data
 
 from vlm_hidden_evo.cli import main
 from vlm_hidden_evo.data.sources import load_samples
-from vlm_hidden_evo.probes.run import COLUMNS
+from vlm_hidden_evo.probes.result import COLUMNS
 from vlm_hidden_evo.report.results import Results
 from vlm_hidden_evo.study.plan import split_data
 from vlm_hidden_evo.train.inputs import RunData
@@ -43,11 +43,14 @@ def test_every_run_leaves_its_files(study):
     assert (scores["low"] <= scores["score"]).all() and (scores["blind_score"] <= scores["blind_high"]).all()
 
 
-def test_the_notebooks_ran_and_show_figures_2_to_7(study):
-    numbers = {path.stem[-1] for path in study.glob("figures/*-figure-?.png")}
-    assert numbers == set("234567")
+def test_the_notebooks_ran_and_show_all_fifteen_figures(study):
+    for kind, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
+        figures = {int(path.stem.split("-")[-1]): path for path in study.glob(f"figures/*-figure-*.{kind}")}
+        assert sorted(figures) == list(range(1, 16)) and all(
+            path.read_bytes()[:4] == start for path in figures.values()
+        )
     notebooks = [nbformat.read(path, 4) for path in study.glob("notebooks/*.ipynb")]
-    assert len(notebooks) == 19
+    assert len(notebooks) == 22
     for notebook in notebooks:
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         assert any("image/png" in output.get("data", {}) for output in outputs)
@@ -57,7 +60,7 @@ def test_the_notebooks_ran_and_show_figures_2_to_7(study):
 def test_the_report_is_self_contained(study):
     page = (study / "report.html").read_text(encoding="utf-8")
     sources = re.findall(r'(?:src|href)="(.{0,22})', page)
-    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 10
+    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 21
     assert "<script" not in page
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/00_package.ipynb #262ba4c6
+# %% ../nbs/00_package.ipynb #e92f712d
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +13,17 @@ if TYPE_CHECKING:
     from vlm_hidden_evo.model.paradigms import Paradigm as Paradigm
     from vlm_hidden_evo.model.vlm import VLM as VLM
     from vlm_hidden_evo.probes.run import probe as probe
+    from vlm_hidden_evo.report.explorer import explore as explore
     from vlm_hidden_evo.report.gallery import plot as plot
 
-# %% ../nbs/00_package.ipynb #292e911a
-_HOMES = {"VLM": "model.vlm", "Paradigm": "model.paradigms", "probe": "probes.run", "plot": "report.gallery"}
+# %% ../nbs/00_package.ipynb #344358ac
+_HOMES = {
+    "VLM": "model.vlm",
+    "Paradigm": "model.paradigms",
+    "probe": "probes.run",
+    "plot": "report.gallery",
+    "explore": "report.explorer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,9 +13,10 @@ import pandas as pd
 
 from .errors import InputError
 
-# %% ../nbs/03_tables.ipynb #f919dc52
+# %% ../nbs/03_tables.ipynb #937df8d7
 LABELS = ["task", "metric", "path", "tokens", "grid", "segment", "gate", "variant", "first", "second"]
 LABELS += ["status", "note", "family", "lmms_task", "paradigm", "source", "setting", "model", "benchmark", "mark"]
+LABELS += ["claim", "subject", "verdict"]
 
 
 def write_table(table: pd.DataFrame, path: Path, append: bool = False) -> None:

@@ -33,9 +33,9 @@ def load_samples(data: Data, media_root: str | Path | None = None) -> Sequence[S
         return data
     return BUILT_IN[data] if data in BUILT_IN else survey(open_mixture(data, media_root), Rules()).samples
 
-# %% ../../nbs/data/13_sources.ipynb #671886e0
+# %% ../../nbs/data/13_sources.ipynb #c8fe9b74
 def with_prompt(images: str | Path | Sequence[Any], prompt: str) -> list[Sample]:
-    """A sample for each file in a folder, or for each path or PIL image in a list."""
+    """A sample for each file in a folder, or each entry of a list: a path, a PIL image, or a list of those."""
     named: list[tuple[str, str, Any]] = []
     if isinstance(images, str | Path):
         root, known = (
@@ -43,17 +43,24 @@ def with_prompt(images: str | Path | Sequence[Any], prompt: str) -> list[Sample]
             VIDEO_SUFFIXES | {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN},
         )
         for path in [root] if root.is_file() else sorted(root.rglob("*")):
-            parts = path.relative_to(root).parts or (path.name,)
-            if path.suffix.lower() in known and not any(part.startswith(".") for part in parts):
-                named.append(("/".join(parts), parts[0] if len(parts) > 1 else "all", path))
+            below = path.relative_to(root).parts or (path.name,)
+            if path.suffix.lower() in known and not any(part.startswith(".") for part in below):
+                named.append(("/".join(below), below[0] if len(below) > 1 else "all", path))
     else:
         named = [(str(index), "all", image) for index, image in enumerate(images)]
     if not named:
         raise InputError(f"A prompt goes with a folder or a list of images, and {images} holds none.")
     samples = []
     for name, task, source in named:
-        media = Media.of("image" if isinstance(source, Image.Image) else kind_of_path(Path(source)), source)
-        turns = conversation([("user", prompt)], *(([media], []) if media.kind == "image" else ([], [media])))
+        parts = source if isinstance(source, list | tuple) else [source]
+        if wrong := [part for part in parts if not isinstance(part, str | Path | Image.Image)]:
+            raise InputError(f"With a prompt, the data must be images or their paths, not a {type(wrong[0]).__name__}.")
+        media = [
+            Media.of("image" if isinstance(part, Image.Image) else kind_of_path(Path(part)), part) for part in parts
+        ]
+        turns = conversation(
+            [("user", prompt)], *([each for each in media if each.kind == kind] for kind in ("image", "video"))
+        )
         samples.append(Sample(name, (*turns, Turn("assistant", ())), task))
     return samples
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Bias', 'split_by_sample', 'group_alike', 'Group', 'GroupedAttention']
 
-# %% ../../nbs/model/02_attention.ipynb #5c1f3273
+# %% ../../nbs/model/02_attention.ipynb #d288980e
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -38,12 +39,13 @@ def group_alike(shapes: list[tuple[int, int]], waste: float = 1.3, most_scores: 
     if group:
         yield group
 
-# %% ../../nbs/model/02_attention.ipynb #df16a56a
+# %% ../../nbs/model/02_attention.ipynb #32349aaa
 @dataclass(frozen=True)
 class Group:
     queries: Tensor  # [samples, queries]
     keys: Tensor  # [samples, keys]
-    mask: Tensor  # [samples, 1, queries, keys], added to the scores
+    seen: Tensor  # [samples, queries]: how many keys each sees
+    device: torch.device
 
     @classmethod
     def of(cls, samples: list[Tensor], reach: Reach, device: torch.device) -> "Group":
@@ -51,8 +53,24 @@ class Group:
         queries = torch.stack([rows[longest.clamp(max=len(rows) - 1)] for rows in samples])
         start, stop = reach.start[queries[:, :1]], reach.stop[queries]
         keys = start + torch.arange(int((stop - start).max()))
-        mask = torch.where(keys.to(device)[:, None, None] < stop.to(device)[:, None, :, None], 0.0, -torch.inf)
-        return cls(queries, keys.minimum(stop[:, -1:] - 1), mask)
+        return cls(queries, keys.minimum(stop[:, -1:] - 1), stop - start, device)
+
+    def _mask(self, seen: Tensor) -> Tensor:
+        keys = torch.arange(int(seen.max()), device=self.device)
+        return torch.where(keys < seen.to(self.device)[:, None, :, None], 0.0, -torch.inf)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """[samples, 1, queries, keys], added to the scores."""
+        return self._mask(self.seen)
+
+    def blocks(self, size: int = 512) -> Iterator[tuple[slice, Tensor]]:
+        """Some of the queries, and their mask up to the last key that they see."""
+        if torch.is_grad_enabled() or self.seen.shape[1] <= 2 * size:
+            yield slice(None), self.mask
+            return
+        for start in range(0, self.seen.shape[1], size):
+            yield slice(start, start + size), self._mask(self.seen[:, start : start + size])
 
 # %% ../../nbs/model/02_attention.ipynb #f5fc34b4
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -65,7 +83,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tens
     weights = (scores + mask.to(scores.dtype)).softmax(-1)
     return (weights.view(by_key_head) @ values).view(queries.shape)
 
-# %% ../../nbs/model/02_attention.ipynb #be8122c6
+# %% ../../nbs/model/02_attention.ipynb #9ace0d24
 Bias = Callable[[Tensor, Tensor], Tensor]  # [samples, queries, 1], [samples, 1, keys] -> [samples, queries, keys]
 
 
@@ -93,9 +111,12 @@ class GroupedAttention:
         )
         results = []
         for group, *parts in zip(self.groups, query_parts, key_parts, value_parts, strict=True):
-            mask = group.mask
-            if bias is not None:
-                mask = mask + bias(group.queries[:, :, None], group.keys[:, None, :]).to(mask)[:, None]
-            query, key, value = (part.unflatten(0, (len(mask), -1)).transpose(1, 2) for part in parts)
-            results.append(_attend(query, key, value, mask).transpose(1, 2).flatten(0, 1))
+            query, key, value = (part.unflatten(0, (len(group.keys), -1)).transpose(1, 2) for part in parts)
+            blocks = []
+            for rows, mask in group.blocks():
+                seen = slice(mask.shape[3])
+                if bias is not None:
+                    mask = mask + bias(group.queries[:, rows, None], group.keys[:, None, seen]).to(mask)[:, None]
+                blocks.append(_attend(query[:, :, rows], key[:, :, seen], value[:, :, seen], mask).transpose(1, 2))
+            results.append((torch.cat(blocks, 1) if len(blocks) > 1 else blocks[0]).flatten(0, 1))
         return torch.cat([*results, torch.zeros_like(queries[:1])]).index_select(0, self.result_rows)

@@ -4,27 +4,30 @@
 
 # %% auto #0
 __all__ = ['FAMILIES', 'Run', 'on_grid', 'Prompted', 'Family', 'llava', 'tiled_llava', 'idefics', 'internvl', 'qwen', 'gemma',
-           'mllama']
+           'mllama', 'family_of']
 
-# %% ../../nbs/probes/03_families.ipynb #06dc688c
+# %% ../../nbs/probes/03_families.ipynb #8391f6b7
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..data.views import Grid
 
-# %% ../../nbs/probes/03_families.ipynb #f5cc9f6b
+# %% ../../nbs/probes/03_families.ipynb #2e936561
 class Run(NamedTuple):
     tokens: int
     grid: Grid | None = None
     is_newline: bool = False
+    pixels: Tensor | None = None
 
 
-def on_grid(rows: int, columns: int) -> Run:
-    return Run(rows * columns, (rows, columns))
+def on_grid(rows: int, columns: int, pixels: Tensor | None = None) -> Run:
+    """If the grid covers a crop or a padded picture, give its `pixels`, [3, height, width], as the encoder got them."""
+    return Run(rows * columns, (rows, columns), pixels=pixels)
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,16 @@ class Prompted:
 class Family:
     runs: Callable[[Prompted], Iterable[Run]]
     separators: str = "(?!)"  # matches the tokens that only frame an image, and so are no text
+    connector: str = (
+        r"\b(multi_modal_projector|connector|merger|deepstack_merger_list)\."  # found in its weights' names
+    )
 
-# %% ../../nbs/probes/03_families.ipynb #c94c2e83
+# %% ../../nbs/probes/03_families.ipynb #b6d4da56
 def llava(prompted: Prompted) -> Iterator[Run]:
-    images, side = len(prompted.inputs["pixel_values"]), prompted.side
-    extra = sum(length for _, length in prompted.spans) // images - side**2  # a class token, if it is kept
-    for _ in range(images if extra in (0, 1) else 0):
-        yield from (Run(extra), on_grid(side, side))
+    images, side = prompted.inputs["pixel_values"], prompted.side
+    extra = sum(length for _, length in prompted.spans) // len(images) - side**2  # a class token, if it is kept
+    for pixels in images if extra in (0, 1) else ():
+        yield from (Run(extra), on_grid(side, side, pixels))
 
 
 def tiled_llava(prompted: Prompted) -> Iterator[Run]:
@@ -62,16 +68,16 @@ def tiled_llava(prompted: Prompted) -> Iterator[Run]:
         options = {"vision_aspect_ratio": config.vision_aspect_ratio}
     else:
         options = {"vision_feature_select_strategy": config.vision_feature_select_strategy}
-    for size in sizes:
+    for size, pixels in zip(sizes, prompted.inputs["pixel_values"], strict=True):
         squares = image_size_to_num_patches(size, config.image_grid_pinpoints, config.vision_config.image_size)
         ones = torch.ones(1 if config.model_type == "llava_onevision" and len(sizes) > 1 else squares, side**2, 1)
         [packed], _ = prompted.model.model.pack_image_features(
             [ones], size[None], image_newline=torch.zeros(1), **options
         )
-        yield on_grid(side, side)
+        yield on_grid(side, side, pixels[0])
         yield from (Run(1, is_newline=not value) for value in packed[side**2 :, 0].tolist())
 
-# %% ../../nbs/probes/03_families.ipynb #eeabee0f
+# %% ../../nbs/probes/03_families.ipynb #03db4715
 def idefics(prompted: Prompted) -> Iterator[Run]:
     side = prompted.side // prompted.model.config.scale_factor
     return (on_grid(side, side) if before == "<global-img>" else Run(length) for before, length in prompted.spans)
@@ -92,12 +98,12 @@ def qwen(prompted: Prompted) -> Iterator[Run]:
 
 def gemma(prompted: Prompted) -> Iterator[Run]:
     side = math.isqrt(prompted.model.config.mm_tokens_per_image)
-    return (on_grid(side, side) for _ in prompted.spans)
+    return (on_grid(side, side, pixels) for pixels in prompted.inputs["pixel_values"])
 
-# %% ../../nbs/probes/03_families.ipynb #4dbebf72
+# %% ../../nbs/probes/03_families.ipynb #5d1b1ba0
 def mllama(prompted: Prompted) -> Iterator[Run]:
-    for _ in range(int(prompted.inputs["aspect_ratio_mask"].sum())):
-        yield from (Run(1), on_grid(prompted.side, prompted.side))
+    for pixels in prompted.inputs["pixel_values"][prompted.inputs["aspect_ratio_mask"].bool()]:
+        yield from (Run(1), on_grid(prompted.side, prompted.side, pixels))
 
 
 FAMILIES = {
@@ -111,3 +117,7 @@ FAMILIES = {
     "gemma3": Family(gemma, "<(start|end)_of_image>"),
     "mllama": Family(mllama),
 }
+
+
+def family_of(model: Any) -> Family:
+    return FAMILIES.get(model.config.model_type, Family(lambda _: []))

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Watcher', 'watching', 'with_answer', 'trace_stock']
 
-# %% ../../nbs/probes/04_stock_capture.ipynb #af01fd36
+# %% ../../nbs/probes/04_stock_capture.ipynb #51ca3e8f
+import inspect
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -17,24 +17,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..errors import InputError
 from ..model.slots import Segment
 from ..model.stock import StockPrompt, StockVLM, per_token
-from .attention_mass import attention_mass
-from .capture import Trace, VisualTrace
-from .families import FAMILIES, Family, Prompted, Run
+from .attention_mass import Reading, read_attention
+from .capture import Square, Trace, VisualTrace, stacked
+from .families import Prompted, Run, family_of
 
-# %% ../../nbs/probes/04_stock_capture.ipynb #225cfa88
+# %% ../../nbs/probes/04_stock_capture.ipynb #9292ccc7
 class Watcher:
     def __init__(self, segments: Tensor, answering: Tensor) -> None:
         self.segments, self.answering = segments, answering
         self.hidden: list[Tensor] = []
         self.crossed: dict[int, Tensor] = {}  # what cross-attention reads, by layer
-        self.mass: list[Tensor] = []
+        self.readings: list[Reading] = []
 
     def see_layer(self, layer: int, module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         hidden = arguments[0] if arguments else options["hidden_states"]
@@ -46,26 +47,29 @@ class Watcher:
         if not self.crossed and (self.segments == Segment.IMAGE).any():
             causal = torch.arange(keys.shape[2]) <= self.answering[:, None]
             visible = causal if mask is None else mask[0, 0, self.answering]
+            visible = visible == 0 if visible.is_floating_point() else visible
             asking = queries[0, :, self.answering].float() * (scaling * keys.shape[3] ** 0.5 if scaling else 1)
-            self.mass.append(
-                attention_mass(asking.transpose(0, 1), keys[0].transpose(0, 1), visible, self.segments).cpu()
+            self.readings.append(
+                read_attention(asking.transpose(0, 1), keys[0].transpose(0, 1), visible, self.segments)
             )
 
 
 _WATCHER = ContextVar[Watcher]("watcher")
 
 
-def _watched_attention(
-    module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **options: Any
+def _watched(
+    kernel: str, module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
     _WATCHER.get().see_attention(queries, keys, attention_mask, options.get("scaling"))
-    return sdpa_attention_forward(module, queries, keys, values, attention_mask, **options)
+    own = getattr(inspect.getmodule(type(module)), "eager_attention_forward", None) if kernel == "eager" else None
+    return (own or sdpa_attention_forward)(module, queries, keys, values, attention_mask, **options)
 
 
-AttentionInterface.register("vlm_hidden_evo", _watched_attention)
-AttentionMaskInterface.register("vlm_hidden_evo", sdpa_mask)  # or windows and padding would be silently ignored
+for kernel, mask in (("sdpa", sdpa_mask), ("eager", eager_mask)):
+    AttentionInterface.register(f"watched_{kernel}", partial(_watched, kernel))
+    AttentionMaskInterface.register(f"watched_{kernel}", mask)  # or windows and padding would be silently ignored
 
-# %% ../../nbs/probes/04_stock_capture.ipynb #0c010013
+# %% ../../nbs/probes/04_stock_capture.ipynb #451fce77
 @contextmanager
 def watching(model: Any, watcher: Watcher) -> Iterator[None]:
     decoder = model.get_decoder()
@@ -76,21 +80,38 @@ def watching(model: Any, watcher: Watcher) -> Iterator[None]:
             undo.enter_context(module.register_forward_pre_hook(partial(watcher.see_layer, layer), with_kwargs=True))
         undo.callback(_WATCHER.reset, _WATCHER.set(watcher))
         undo.callback(setattr, decoder.config, "_attn_implementation", decoder.config._attn_implementation)
-        decoder.config._attn_implementation = "vlm_hidden_evo"
+        decoder.config._attn_implementation = (
+            "watched_eager" if decoder.config._attn_implementation == "eager" else "watched_sdpa"
+        )
         yield
 
-# %% ../../nbs/probes/04_stock_capture.ipynb #f4bcd343
-def _visual_trace(layers: dict[int, Tensor], runs: list[Run]) -> VisualTrace:
+# %% ../../nbs/probes/04_stock_capture.ipynb #1d9ca1cd
+def _squares(runs: list[Run], stock: StockVLM, prompt: StockPrompt) -> list[Square]:
+    images, squares, start = stock.prepare.processor.image_processor, list[Square](), 0
+    for run in runs:
+        if run.grid and run.pixels is None:
+            squares.append(
+                Square(run.grid, start, pil_to_tensor(prompt.images[min(len(squares), len(prompt.images) - 1)]))
+            )
+        elif run.grid and run.pixels is not None:
+            mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (images.image_mean, images.image_std))
+            squares.append(
+                Square(run.grid, start, (255 * (run.pixels.cpu() * std + mean)).round().clamp(0, 255).byte())
+            )
+        start += run.tokens * (not run.is_newline)
+    return squares
+
+
+def _visual_trace(
+    layers: dict[int, Tensor], attention: Tensor | None, runs: list[Run], squares: list[Square]
+) -> VisualTrace:
     tokens = torch.stack(list(layers.values()))
     if sum(run.tokens for run in runs) != tokens.shape[1] or any(run.tokens < 0 for run in runs):
-        return VisualTrace(list(layers), tokens, {})
-    grids, start = defaultdict(list), 0
-    for run in runs:
-        if run.grid:
-            grids[run.grid].append(torch.arange(start, start + run.tokens))
-        start += run.tokens * (not run.is_newline)
+        return VisualTrace(list(layers), tokens, [], attention)
     is_token = torch.tensor([not run.is_newline for run in runs for _ in range(run.tokens)])
-    return VisualTrace(list(layers), tokens[:, is_token], {grid: torch.cat(parts) for grid, parts in grids.items()})
+    return VisualTrace(
+        list(layers), tokens[:, is_token], squares, None if attention is None else attention[..., is_token]
+    )
 
 
 def _separators(words: list[str], is_visual: Tensor, pattern: str) -> Tensor:
@@ -101,7 +122,7 @@ def _separators(words: list[str], is_visual: Tensor, pattern: str) -> Tensor:
     )
     return torch.tensor([mark == "s" for mark in re.sub(r"(?<=[vs]) +(?=s)", lambda found: "s" * len(found[0]), marks)])
 
-# %% ../../nbs/probes/04_stock_capture.ipynb #ecc2bc47
+# %% ../../nbs/probes/04_stock_capture.ipynb #a99467cf
 def with_answer(inputs: Any, answer: list[int]) -> dict[str, Any]:
     longer = dict(inputs)
     for name in per_token(inputs):
@@ -115,9 +136,9 @@ def with_answer(inputs: Any, answer: list[int]) -> dict[str, Any]:
 @torch.no_grad()
 def trace_stock(stock: StockVLM, prompt: StockPrompt, answer: list[int]) -> Trace:
     model, config = stock.model, stock.model.config
-    inputs = with_answer(stock.prepare.batch([prompt]).to(model.device, model.dtype), answer)
+    inputs = with_answer(stock.prepare.batch([prompt]).to(stock.device, model.dtype), answer)
     real = inputs["attention_mask"][0].bool().cpu()  # all, unless a special token's look-alike left padding
-    ids, family = inputs["input_ids"][0].cpu(), FAMILIES.get(config.model_type, Family(lambda _: []))
+    ids, family = inputs["input_ids"][0].cpu(), family_of(model)
     is_visual = (ids == getattr(config, "image_token_id", -1)) & (torch.arange(len(ids)) < len(ids) - len(answer))
     if not is_visual.any():
         raise InputError(f"Cannot probe a {config.model_type!r} model: no token of its prompt is its `image_token_id`.")
@@ -132,12 +153,11 @@ def trace_stock(stock: StockVLM, prompt: StockPrompt, answer: list[int]) -> Trac
     ]
     runs = list(family.runs(Prompted(model, inputs, [(words[each[0] - 1], len(each)) for each in stretches])))
     is_text = real & (segments == Segment.TEXT) & ~_separators(words, is_visual, family.separators)
-    text = torch.stack([hidden[is_text] for hidden in watcher.hidden])
+    text, squares = torch.stack([hidden[is_text] for hidden in watcher.hidden]), _squares(runs, stock, prompt)
     if watcher.crossed:
         tiles = inputs["aspect_ratio_mask"].flatten().bool().cpu()
         layers = {layer: tokens.float().cpu()[tiles].flatten(0, 1) for layer, tokens in watcher.crossed.items()}
-        return Trace({"cross-attention": _visual_trace(layers, runs)}, text, None)
-    visual = _visual_trace({layer: hidden[is_visual] for layer, hidden in enumerate(watcher.hidden)}, runs)
-    return Trace(
-        {"in-context": visual}, text, torch.stack(watcher.mass) if len(watcher.mass) == len(text) - 1 else None
-    )
+        return Trace({"cross-attention": _visual_trace(layers, None, runs, squares)}, text)
+    mass, per_token, on_image = stacked(watcher.readings if len(watcher.readings) == len(text) - 1 else [])
+    layers = {layer: hidden[is_visual] for layer, hidden in enumerate(watcher.hidden)}
+    return Trace({"in-context": _visual_trace(layers, on_image, runs, squares)}, text, mass, per_token)

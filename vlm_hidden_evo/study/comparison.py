@@ -17,8 +17,11 @@ from ..report.results import Results
 from .notebooks import Kernel, declared, find_notebook, kernel
 from ..tables import write_table
 
-# %% ../../nbs/study/06_comparison.ipynb #5e736eba
-NOTEBOOKS = {"scores.csv": ("compare", "tables"), "cka.csv": ("cka", "fourier", "subspaces", "attention", "gates")}
+# %% ../../nbs/study/06_comparison.ipynb #80c8eaa8
+NOTEBOOKS = {
+    "scores.csv": ("compare", "tables"),
+    "cka.csv": ("overlay", "cka", "fourier", "subspaces", "attention", "gates", "controls"),
+}
 OUTPUTS = ("report.html", "scores.csv", "differences.csv", "figures/*", "tables/*")
 
 
@@ -27,7 +30,7 @@ def notebooks_for(results: Results) -> list[str]:
     if names := [
         name for table, names in NOTEBOOKS.items() if all((each / table).exists() for each in folders) for name in names
     ]:
-        return names
+        return ["architectures"] * all((each / "manifest.json").exists() for each in folders) + names
     lacking = next(folder for folder in folders if not (folder / "scores.csv").exists())
     raise InputError(
         f"{lacking} has no scores. Score every run with `vlm-evo eval`, or probe every one, into its own folder."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCORES', 'score_model', 'score_suite', 'require_no_failures', 'probe_model']
 
-# %% ../../nbs/study/01_saved_models.ipynb #c680b888
+# %% ../../nbs/study/01_saved_models.ipynb #5c3ce508
 import json
 from functools import partial
 from pathlib import Path
@@ -24,13 +24,20 @@ from ..evaluate.suites import identify_tasks, run_suite
 from ..jobs import Job, fingerprint
 from ..model.hardware import keep_freed_memory
 from ..model.naming import Model, identify, kind_of, load_model
-from ..probes.run import COLUMNS, probe
+from ..probes.close_ups import CLOSE_UPS
+from ..probes.result import COLUMNS
+from ..probes.run import probe
 from ..report.gallery import FIGURES, plot
 from ..report.style import save
 from ..tables import read_table, write_table
 
-# %% ../../nbs/study/01_saved_models.ipynb #90e911bc
+# %% ../../nbs/study/01_saved_models.ipynb #c77dbc8a
 SCORES = ("predictions.jsonl", "scores.csv")
+
+
+def _deciding(stock: dict[str, Any]) -> dict[str, Any]:
+    """Those of a stock model's options that can change a result."""
+    return {name: stock.get(name) for name in ("processor", "max_pixels")}
 
 
 def _load(model: str | Path, paradigm: str | None, **options: Any) -> Model:
@@ -43,7 +50,7 @@ def _write_scores(predictions: pd.DataFrame, scores: pd.DataFrame, out: Path) ->
     unfinished.replace(out / "predictions.jsonl")
     write_table(scores, out / "scores.csv")
 
-# %% ../../nbs/study/01_saved_models.ipynb #99561c0f
+# %% ../../nbs/study/01_saved_models.ipynb #8818b6db
 def score_model(
     model: str | Path,
     data: Data,
@@ -55,9 +62,8 @@ def score_model(
     media_root: str | Path | None = None,
     paradigm: str | None = None,
     precision: str | None = None,
-    processor: str | None = None,
-    max_pixels: int | None = None,
     device: str = "auto",
+    **stock: Any,
 ) -> pd.DataFrame:
     """Score a model into `out`, unless that is already done, and return the scores."""
     require_known("metric", metric, METRICS)
@@ -66,7 +72,7 @@ def score_model(
     markings = [question.marking for question, _ in questions]
     marking = fingerprint([repr(markings).encode()]) if set(markings) != {UNMARKED} else None
     options: dict[str, Any] = {"metric": metric, "limit": limit, "max_new_tokens": max_new_tokens}
-    loading = {"precision": precision, "processor": processor, "max_pixels": max_pixels}
+    loading = {"precision": precision, **_deciding(stock)}
     request = {"model": identity, **identify_samples(samples), "marking": marking, **options, **loading}
     if not (job := Job("eval", out, request, SCORES, free=("metric", "marking"))).is_finished():
         path = out / "predictions.jsonl"  # any that are there are this request's, or the job would have been refused
@@ -75,11 +81,13 @@ def score_model(
             if len(lines) == len(sheet):
                 predictions = sheet.join(pd.DataFrame(map(json.loads, lines))[["prediction", "blind_prediction"]])
             else:
-                predictions = evaluate(_load(model, paradigm, device=device, **loading), samples, **options).predictions
+                predictions = evaluate(
+                    _load(model, paradigm, precision=precision, device=device, **stock), samples, **options
+                ).predictions
             _write_scores(predictions, summarise(predictions, metric), out)
     return read_table(out / "scores.csv")
 
-# %% ../../nbs/study/01_saved_models.ipynb #f2eb4d28
+# %% ../../nbs/study/01_saved_models.ipynb #a172fc1e
 def score_suite(
     model: str | Path,
     suite: str,
@@ -89,9 +97,8 @@ def score_suite(
     task_folder: str | Path | None = None,
     paradigm: str | None = None,
     precision: str | None = None,
-    processor: str | None = None,
-    max_pixels: int | None = None,
     device: str = "auto",
+    **stock: Any,
 ) -> pd.DataFrame:
     """Score a model on a suite of the paper's benchmarks, and return a row for each, those that failed included."""
     require_known("suite", suite, SUITES)
@@ -100,7 +107,7 @@ def score_suite(
         raise InputError(f"The limit must be at least 1, not {limit}.")
     if kind_of(model) == "bare" and suite != "language":
         raise InputError(f"{model} is a bare LLM, which can take only --suite language.")
-    out, loading = Path(out), {"precision": precision, "processor": processor, "max_pixels": max_pixels}
+    out, loading = Path(out), {"precision": precision, **_deciding(stock)}
     request = {
         "model": identify(model),
         "suite": suite,
@@ -112,7 +119,7 @@ def score_suite(
         job := Job("eval", out, request, (*SCORES, "tasks/*.json"), free=("suite", "limit", "tasks"))
     ).is_finished():
         with job.running() as outcome:
-            load = partial(_load, model, paradigm, device=device, **loading)
+            load = partial(_load, model, paradigm, precision=precision, device=device, **stock)
             predictions, scores = run_suite(load, suite, out / "tasks", limit, task_folder)
             _write_scores(predictions, scores, out)
             outcome.finished = not scores["status"].eq("failed").any()
@@ -126,7 +133,7 @@ def require_no_failures(scores: pd.DataFrame) -> None:
             "\n".join([f"{len(failed)} task(s) have no score. Run this again to retry only those:", *lines])
         )
 
-# %% ../../nbs/study/01_saved_models.ipynb #d0b66d1d
+# %% ../../nbs/study/01_saved_models.ipynb #91d90511
 def probe_model(
     model: str | Path,
     data: Data,
@@ -136,22 +143,32 @@ def probe_model(
     task: str | None = None,
     limit: int | None = None,
     max_new_tokens: int = 32,
+    untrained: bool = False,
+    close_ups: int | None = None,
+    batch_size: int | None = None,
     media_root: str | Path | None = None,
     paradigm: str | None = None,
     precision: str = "fp32",
-    processor: str | None = None,
-    max_pixels: int | None = None,
     device: str = "auto",
+    **stock: Any,
 ) -> pd.DataFrame:
     """Probe a model into `out`, unless that is already done, and return the count of questions."""
     samples, out = load_samples(data, media_root) if prompt is None else with_prompt(data, prompt), Path(out)
-    loading = {"processor": processor, "max_pixels": max_pixels}
     options: dict[str, Any] = {"task": task, "limit": limit, "max_new_tokens": max_new_tokens, "precision": precision}
-    outputs = (*(f"{name}.csv" for name in COLUMNS), *(f"figures/{name}.png" for name in FIGURES))
-    job = Job("probe", out, {"model": identify(model), **identify_samples(samples), **options, **loading}, outputs)
+    options |= ({"untrained": True} if untrained else {}) | ({} if close_ups is None else {"close_ups": close_ups})
+    figures = (f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf"))
+    request = {"model": identify(model), **identify_samples(samples), **options, **_deciding(stock)}
+    job = Job(
+        "probe",
+        out,
+        request,
+        (*(f"{name}.csv" for name in COLUMNS), CLOSE_UPS, *figures),
+        free=("untrained",) * untrained,
+    )
     if not job.is_finished():
         with job.running():
-            result = probe(_load(model, paradigm, precision=precision, device=device, **loading), samples, **options)
+            loaded = _load(model, paradigm, precision=precision, device=device, **stock)
+            result = probe(loaded, samples, batch_size=batch_size, **options)
             result.save(out)
             for name, figure in plot(result).items():
                 save(figure, out, name)
