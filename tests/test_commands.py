@@ -58,7 +58,7 @@ TRAIN = "train smoke --paradigm in-ct --out out --steps 2"
         ("eval model --out out", "either the data"),
         ("eval model --suite vidoe --out out", "Did you mean 'video'"),
         ("eval model --suite video --metric anls --out out", "their own metrics"),
-        ("eval model scenes --out out --max-pixels 9", "for stock models"),
+        ("eval model scenes --out out --max-pixels 9", "for stock VLMs"),
         ("compare model --out out", "has no scores"),
         ("eval model scene --out out", "Did you mean 'scenes'"),
         ("eval model scenes --out out --limit 0", "at least 1"),

@@ -35,7 +35,9 @@ def saved(tmp_path_factory):
     """A model of four layers and two paths, one of three layers, and one with cross-attention."""
     root = tmp_path_factory.mktemp("saved")
     samples = [
-        chat(f"{HOSTILE} {seed}", "A", images=[seed], task=task) for task in ("general", HOSTILE) for seed in range(3)
+        chat(f"{HOSTILE} {seed}", "A", images=[seed + len(task)], task=task)
+        for task in ("general", HOSTILE)
+        for seed in range(3)
     ]
     samples = [replace(sample, id=str(index)) for index, sample in enumerate(samples)]
     probe(VLM.from_backbones("tiny-llama", "tiny-siglip", "hybrid"), samples, max_new_tokens=3).save(root / "ours")
@@ -96,10 +98,11 @@ def test_a_close_up_never_runs_code(saved, tmp_path):
 def test_many_grids_give_a_figure_of_the_commonest():
     model, processor = build("qwen2_vl")
     images = [Image.effect_noise((16 * side, 48), 50) for side in (3, 4, 5, 6, 7, 7)]
-    result = probe(model, images, prompt="What?", processor=processor, max_new_tokens=1)
+    with pytest.warns(UserWarning, match="Resize them alike"):
+        result = probe(model, images, prompt="What?", processor=processor, max_new_tokens=1)
     drawn = [panel.get_title() for panel in plot(result)["fourier"].axes]
     plt.close("all")
-    assert result.fourier["grid"].nunique() == 5 and len(drawn) == 4 and "qwen2_vl (3x7 grid)" in drawn
+    assert result.fourier["grid"].nunique() == 5 and len(drawn) == 4 and "qwen2_vl\n3x7 grid, 2 question(s)" in drawn
 
 
 def test_figure_10_has_the_papers_position_ids():

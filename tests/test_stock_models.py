@@ -25,6 +25,8 @@ from vlm_hidden_evo.probes import families, stock_capture
 from vlm_hidden_evo.probes.result import COLUMNS
 from vlm_hidden_evo.probes.stock_capture import trace_stock, with_answer
 from vlm_hidden_evo.probes.untrained import connector_weights, redrawn
+from vlm_hidden_evo.report.results import Results
+from vlm_hidden_evo.study import saved_models
 from vlm_hidden_evo.tables import read_table
 
 OPTIONS = {"max_new_tokens": 3, "progress": False}
@@ -289,3 +291,50 @@ def test_the_control_can_be_added_to_a_folder_but_not_lost(folder, tmp_path):
     before = snapshot(out)
     assert main(command) == 2 and snapshot(out) == before and "untrained" in read_table(out / "cka.csv")
     assert not (out / "figures" / "lens.png").exists()
+
+
+def test_answers_are_greedy_whatever_the_models_own_settings():
+    model, processor = build("qwen2_vl")
+    prompts = [(stock := StockVLM(model, processor)).prepare(about(noise(0, (96, 64))))]
+    [answer] = stock.generate(prompts, 8)
+    own = {"bad_words_ids": [answer[:1]], "return_dict_in_generate": True, "do_sample": True, "num_beams": 2}
+    model.generation_config.update(**own)
+    assert stock.generate(prompts, 8) == [answer] and model.generation_config.num_beams == 2
+    assert model.model.rope_deltas is None
+
+
+def test_a_sample_that_does_not_fit_is_named(folder):
+    model, processor = build("qwen2_vl")
+    with pytest.raises(InputError, match=r"Sample 1: .*aspect ratio"):
+        probe(model, [noise(0), noise(1, (900, 3))], prompt="What?", processor=processor)
+    model, video = build("llava")[0], [chat("Way?", "Left", frames=range(9))]
+    model.config.text_config.max_position_embeddings = 114
+    with pytest.raises(InputError, match=r"Sample chat.*--video-frames"):
+        probe(model, video, processor=folder)
+    assert len(probe(model, video, processor=folder, video_frames=3, **OPTIONS).close_ups) == 3
+
+
+def test_images_as_people_give_them(folder, tmp_path):
+    (images := tmp_path / "images").mkdir()
+    for name in "abc":
+        noise(0).save(images / f"{name}.png")
+    for data in (noise(0), [noise(0), noise(0)], images):  # copies are one image
+        claims = probe(folder, data, prompt="What?", **OPTIONS).claims
+        assert claims["images"].eq(1).all() and claims["verdict"].eq("undecided").all()
+    for data in (noise(0), images, images / "a.png"):
+        with pytest.raises(InputError, match="--prompt"):
+            probe(folder, data)
+    (images / "d.HEIC").write_bytes(b"photo")
+    with pytest.raises(InputError, match=r"d\.HEIC"):
+        probe(folder, images, prompt="What?")
+
+
+def test_runs_on_other_data_are_told_apart(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_models, "plot", lambda _: {})
+    runs = [tmp_path / name / "probe" for name in ("first", "second")]
+    for run, prompt in zip(runs, ("What?", "Who?"), strict=True):
+        saved_models.probe_model(folder, [noise(0)], run, prompt=prompt, max_new_tokens=1)
+    assert [name for name, *_ in Results(runs).runs()] == ["probe+first", "probe+second"]
+    assert Results(runs).probed_unlike().endswith("differ in: data.") and not Results(runs[0]).probed_unlike()
+    with pytest.raises(InputError, match="another folder"):
+        probe(folder, noise(0), prompt="What?", **OPTIONS).save(runs[0])

@@ -71,9 +71,14 @@ def llava(kind):
 
 
 def idefics(kind):
+    """Idefics3 spells the tiles' markers out in several tokens, as its released checkpoint does."""
     rows = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     tokenizer, template = words(
-        "<image>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *rows
+        "<image>",
+        "<image>",
+        "<fake_token_around_image>",
+        "<end_of_utterance>",
+        *["<global-img>", *rows] * (kind == "smolvlm"),
     )
     sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
     parts = {

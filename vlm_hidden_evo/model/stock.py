@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BREAK', 'content_of', 'limit_tiles', 'within', 'per_token', 'StockPrompt', 'StockProcessor', 'StockVLM', 'tiny_llava']
 
-# %% ../../nbs/model/15_stock.ipynb #2f4be0a6
+# %% ../../nbs/model/15_stock.ipynb #64b0dd12
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
+from transformers import GenerationConfig
 
 from ..data.media import read_pictures
 from ..data.prompts import byte_tokenizer
@@ -50,7 +51,7 @@ def within(image: Image, max_pixels: int | None) -> Image:
     scale = math.sqrt((max_pixels or math.inf) / (image.width * image.height))
     return image if scale >= 1 else image.resize((max(int(image.width * scale), 1), max(int(image.height * scale), 1)))
 
-# %% ../../nbs/model/15_stock.ipynb #b7cb5640
+# %% ../../nbs/model/15_stock.ipynb #d11f6f95
 BREAK = "<\u2063break\u2063>"
 
 
@@ -65,6 +66,7 @@ def per_token(inputs: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class StockPrompt:
+    id: str
     messages: list[dict[str, Any]]
     images: list[Image]
     length: int  # roughly, for filling batches
@@ -73,12 +75,13 @@ class StockPrompt:
 class StockProcessor:
     """Turns samples into a stock model's inputs. It works on a copy of `processor`."""
 
-    def __init__(self, processor: Any, max_pixels: int | None = None, video_frames: int = 8) -> None:
+    def __init__(self, processor: Any, max_pixels: int | None = None, video_frames: int | None = None) -> None:
         if not getattr(processor, "chat_template", None) or not hasattr(processor, "image_processor"):
             raise InputError("The model has no processor with a chat template. Name one with --processor.")
-        if max_pixels is not None and max_pixels < 1:
-            raise InputError(f"max_pixels must be at least 1, not {max_pixels}.")
-        self.processor, self.video_frames = deepcopy(processor), video_frames
+        for name, value in {"max_pixels": max_pixels, "video_frames": video_frames}.items():
+            if value is not None and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}.")
+        self.processor, self.video_frames = deepcopy(processor), video_frames or 8
         self.max_pixels = None if max_pixels and limit_tiles(self.processor.image_processor, max_pixels) else max_pixels
         self.tokenizer = tokenizer = self.processor.tokenizer
         tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
@@ -105,27 +108,36 @@ class StockProcessor:
             )
 
         messages = [{"role": role, "content": list(map(typed, parts))} for role, parts in turns]
-        return StockPrompt(messages, images, 512 * len(images) + sum(len(turn.text) // 3 + 16 for turn in sample.turns))
+        return StockPrompt(
+            sample.id, messages, images, 512 * len(images) + sum(len(turn.text) // 3 + 16 for turn in sample.turns)
+        )
 
     def batch(self, prompts: Sequence[StockPrompt]) -> Any:
         """Left-padded inputs. All of the `prompts` have images, or none has."""
         texts = [self.processor.apply_chat_template(prompt.messages, add_generation_prompt=True) for prompt in prompts]
         images = [prompt.images for prompt in prompts] if prompts[0].images else None
         has_start = bool(self.tokenizer.bos_token and texts[0].startswith(self.tokenizer.bos_token))
-        inputs = self.processor(
-            text=texts, images=images, padding=True, add_special_tokens=not has_start, return_tensors="pt"
-        )
+        try:
+            inputs = self.processor(
+                text=texts, images=images, padding=True, add_special_tokens=not has_start, return_tensors="pt"
+            )
+        except ValueError as error:
+            for prompt in prompts if len(prompts) > 1 else ():
+                self.batch([prompt])  # to name the sample
+            raise InputError(f"Sample {prompts[0].id}: the model's processor refuses it: {error}") from None
         breaks = inputs["input_ids"] == self.tokenizer.convert_tokens_to_ids(BREAK)
         inputs["input_ids"][breaks], inputs["attention_mask"][breaks] = self.tokenizer.pad_token_id, 0
         order = inputs["attention_mask"].argsort(dim=1, stable=True)  # the breaks join the padding
         inputs.update({name: inputs[name][torch.arange(len(order))[:, None], order] for name in per_token(inputs)})
         return inputs
 
-# %% ../../nbs/model/15_stock.ipynb #a772aabb
+# %% ../../nbs/model/15_stock.ipynb #5e9bc3ae
 class StockVLM:
-    def __init__(self, model: Any, processor: Any, max_pixels: int | None = None) -> None:
+    def __init__(
+        self, model: Any, processor: Any, max_pixels: int | None = None, video_frames: int | None = None
+    ) -> None:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's adapters stay inside
-        self.model, self.prepare = model, StockProcessor(processor, max_pixels)
+        self.model, self.prepare = model, StockProcessor(processor, max_pixels, video_frames)
         self.tokenizer, self.paradigm_name = self.prepare.tokenizer, model.config.model_type
 
     @property
@@ -135,14 +147,19 @@ class StockVLM:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """A model in the middle of its user's training is left as it was found."""
-        modes = {module: module.training for module in self.model.modules()}
+        """Without dropout or the model's own generation settings. It is then left as it was found."""
+        found = [
+            (module, name, vars(module)[name])
+            for module in self.model.modules()
+            for name in ("training", "rope_deltas", "generation_config")
+            if name in vars(module)
+        ]
         try:
-            self.model.eval()
+            self.model.eval().generation_config = GenerationConfig()
             yield
         finally:
-            for module, training in modes.items():
-                module.training = training
+            for module, name, value in found:
+                setattr(module, name, value)
 
     def check_positions(self, prompt: StockPrompt) -> None:
         """Only the processor knows a prompt's length, so `generate` checks it."""
@@ -153,12 +170,7 @@ class StockVLM:
             raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
         answers: dict[int, list[int]] = {}
         ends = torch.tensor(self.model.generation_config.eos_token_id or self.tokenizer.eos_token_id).view(-1).tolist()
-        greedy: dict[str, Any] = {
-            "do_sample": False,
-            "num_beams": 1,
-            "repetition_penalty": 1.0,
-            "max_new_tokens": max_new_tokens,
-        }
+        greedy: dict[str, Any] = {"max_new_tokens": max_new_tokens}
         placeholders = [getattr(self.model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         greedy["suppress_tokens"] = [token for token in placeholders if token is not None] or None
         for count in {len(prompt.images) for prompt in prompts}:  # Mllama's text would see the images that pad a batch
@@ -166,8 +178,12 @@ class StockVLM:
             inputs = self.prepare.batch([prompts[index] for index in own]).to(self.device, self.model.dtype)
             length, config = inputs["input_ids"].shape[1], self.model.config.get_text_config()
             if length > (limit := getattr(config, "max_position_embeddings", length)):
+                longest, advice = (
+                    prompts[own[inputs["attention_mask"].sum(1).argmax()]],
+                    "Lower --max-pixels or --video-frames.",
+                )
                 raise InputError(
-                    f"A sample needs {length} position ids, and the model has {limit}. Lower --max-pixels."
+                    f"Sample {longest.id} needs {length} position ids, and the model has {limit}. {advice}"
                 )
             with self.evaluating():
                 rows = self.model.generate(

@@ -35,7 +35,7 @@ def _auto_class(name: str, trust_remote_code: bool) -> Any:
         raise InputError(f"{name} runs Python code of its own. If you trust it, add --trust-remote-code.")
     return own[0]
 
-# %% ../../nbs/model/16_stock_loading.ipynb #960ac431
+# %% ../../nbs/model/16_stock_loading.ipynb #9b7c1e37
 def _dtype(precision: str | None, device: torch.device) -> torch.dtype:
     require_known(
         "precision", precision := precision or ("auto" if device.type == "cuda" else "fp32"), [*PRECISIONS, "fp16"]
@@ -51,6 +51,7 @@ def load_stock(
     *,
     processor: str | None = None,
     max_pixels: int | None = None,
+    video_frames: int | None = None,
     device_map: Any = None,
     trust_remote_code: bool = False,
 ) -> StockVLM:
@@ -73,4 +74,4 @@ def load_stock(
             model = PeftModel.from_pretrained(model, folder)
     if report["missing_keys"]:
         raise InputError(f"{base} lacks weights that its config calls for, such as {min(report['missing_keys'])}.")
-    return StockVLM((model if device_map else model.to(target)).eval(), loaded, max_pixels)
+    return StockVLM((model if device_map else model.to(target)).eval(), loaded, max_pixels, video_frames)

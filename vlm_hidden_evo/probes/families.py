@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..data.views import Grid
 
-# %% ../../nbs/probes/03_families.ipynb #2e936561
+# %% ../../nbs/probes/03_families.ipynb #6beb5102
 class Run(NamedTuple):
     tokens: int
     grid: Grid | None = None
@@ -36,7 +36,7 @@ class Prompted:
 
     model: Any
     inputs: Any  # from the processor
-    spans: list[tuple[str, int]]  # each unbroken stretch of placeholders: the token before it, and its length
+    spans: list[tuple[str, int]]  # each unbroken stretch of placeholders: the text since the last one, and its length
 
     @property
     def side(self) -> int:
@@ -47,7 +47,7 @@ class Prompted:
 @dataclass(frozen=True)
 class Family:
     runs: Callable[[Prompted], Iterable[Run]]
-    separators: str = "(?!)"  # matches the tokens that only frame an image, and so are no text
+    separators: str = "(?!)"  # matches the markers that only frame an image, and so are no text
     connector: str = (
         r"\b(multi_modal_projector|connector|merger|deepstack_merger_list)\."  # found in its weights' names
     )
@@ -77,10 +77,12 @@ def tiled_llava(prompted: Prompted) -> Iterator[Run]:
         yield on_grid(side, side, pixels[0])
         yield from (Run(1, is_newline=not value) for value in packed[side**2 :, 0].tolist())
 
-# %% ../../nbs/probes/03_families.ipynb #03db4715
+# %% ../../nbs/probes/03_families.ipynb #27bb4327
 def idefics(prompted: Prompted) -> Iterator[Run]:
     side = prompted.side // prompted.model.config.scale_factor
-    return (on_grid(side, side) if before == "<global-img>" else Run(length) for before, length in prompted.spans)
+    return (
+        on_grid(side, side) if before.endswith("<global-img>") else Run(length) for before, length in prompted.spans
+    )
 
 
 def internvl(prompted: Prompted) -> Iterator[Run]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPREAD', 'COLUMNS', 'Rows', 'UNTRAINED', 'ProbeResult', 'tables_of']
 
-# %% ../../nbs/probes/13_result.ipynb #200781e6
+# %% ../../nbs/probes/13_result.ipynb #6beb3552
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,11 @@ from typing import Any
 
 import pandas as pd
 
+from ..errors import InputError
 from .close_ups import CloseUp, save_close_ups
 from ..tables import write_table
 
-# %% ../../nbs/probes/13_result.ipynb #f3aca9e9
+# %% ../../nbs/probes/13_result.ipynb #d7adf0e6
 SPREAD = ["sd", "samples", "low", "high"]
 COLUMNS = {
     "cka": ["task", "path", "tokens", "layer_a", "layer_b", "cka", *SPREAD, "unbiased", "without_outliers"],
@@ -51,10 +52,16 @@ class ProbeResult:
         )
 
     def save(self, folder: str | Path) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        """Write the tables and close-ups, over any that were saved there before."""
+        if Path(folder, "probe.job.json").exists():
+            raise InputError(f"{folder} holds the results of `vlm-evo probe`. Choose another folder.")
+        self.write(Path(folder))
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         for name in COLUMNS:
-            write_table(getattr(self, name), Path(folder, f"{name}.csv"))
-        save_close_ups(self.close_ups, Path(folder))
+            write_table(getattr(self, name), folder / f"{name}.csv")
+        save_close_ups(self.close_ups, folder)
 
 # %% ../../nbs/probes/13_result.ipynb #0eaede92
 Rows = Mapping[str, Sequence[dict[str, Any]]]  # by table

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Traces', 'Pass', 'probe']
 
-# %% ../../nbs/probes/14_run.ipynb #1f8cfe6d
+# %% ../../nbs/probes/14_run.ipynb #5a1494f2
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -16,10 +16,13 @@ from pathlib import Path
 from typing import Any
 from warnings import warn
 
-from ..data.samples import Media, Sample
-from ..data.sources import Data, load_samples, select_questions, with_prompt
+from transformers import AutoProcessor
+
+from ..data.samples import Sample
+from ..data.sources import Data, fingerprint_media, samples_to_probe, select_questions
 from ..errors import InputError
 from ..evaluate.scoring import answer_in_batches
+from ..model import backbones
 from ..model.naming import Model, load_model
 from ..model.stock import StockVLM
 from ..model.vlm import VLM
@@ -31,18 +34,21 @@ from .stock_capture import trace_stock
 from .tally import Tally, mean_rows, subspace_rows
 from .untrained import connector_weights, redrawn
 
-# %% ../../nbs/probes/14_run.ipynb #8ec8a8b7
+# %% ../../nbs/probes/14_run.ipynb #2dd3f0fb
 def _as_model(model: Any, precision: str, loading: dict[str, Any]) -> Model:
     if isinstance(model, str | Path):
         return load_model(model, precision=precision, **loading)
     is_ready = isinstance(model, VLM | StockVLM)
-    if unused := sorted(loading.keys() - (set() if is_ready else {"processor", "max_pixels"})):
+    if unused := sorted(loading.keys() - (set() if is_ready else {"processor", "max_pixels", "video_frames"})):
         raise InputError(f"`{unused[0]}` is no option for a model that is already loaded.")
     if isinstance(model, VLM):
         model = copy(model)  # shares the weights, and leaves the caller's precision alone
         model.precision = precision
     elif not is_ready and not loading.get("processor"):
         raise InputError("A Hugging Face model needs its processor: probe(model, data, processor=processor).")
+    elif isinstance(name := loading.get("processor"), str | Path):
+        with backbones.loading(str(name), "processor"):
+            loading["processor"] = AutoProcessor.from_pretrained(name, trust_remote_code=False)
     return model if is_ready else StockVLM(model, **loading)
 
 
@@ -77,7 +83,7 @@ def _traces(
                 raise InputError("The model's hidden states are not finite. If it is in fp16, use bf16 or fp32.")
             yield answer, each
 
-# %% ../../nbs/probes/14_run.ipynb #9979486a
+# %% ../../nbs/probes/14_run.ipynb #b55ef91d
 @dataclass
 class Pass:
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
@@ -96,11 +102,14 @@ class Pass:
 
 
 def _measure(vlm: Model, questions: list[Sample], traces: Traces, close_ups: int) -> Pass:
-    result, numbers = Pass(), dict[tuple[Media, ...], int]()
+    result, numbers = Pass(), dict[tuple[str, ...], int]()
     for task, group in groupby(questions, lambda question: question.task):
         asked, tally, shown = list(group), Tally(), set[int]()
         for question in (seeing := [question for question in asked if question.media]):
-            (answer, each), image = next(traces), numbers.setdefault(question.media, len(numbers))
+            (answer, each), image = (
+                next(traces),
+                numbers.setdefault(tuple(map(fingerprint_media, question.media)), len(numbers)),
+            )
             tally.add(each, image)
             if len(shown) < close_ups and image not in shown:
                 shown.add(image)
@@ -112,7 +121,16 @@ def _measure(vlm: Model, questions: list[Sample], traces: Traces, close_ups: int
     next(traces, None)  # ends the progress bar
     return result
 
-# %% ../../nbs/probes/14_run.ipynb #1fef0372
+# %% ../../nbs/probes/14_run.ipynb #067ca1d0
+def _doubts(result: ProbeResult) -> Iterator[str]:
+    if lacking := result.coverage["without_grid"].sum():
+        advice = "To give a model its grid, add its family to vlm_hidden_evo.probes.families.FAMILIES."
+        yield f"{lacking} question(s) have no spectrum: their grid is unknown, or 2 x 2 at most. {advice}"
+    grids = result.fourier.groupby(["task", "path", "grid"])["samples"].max().groupby(["task", "path"])
+    if (2 * grids.max() < grids.sum()).any():
+        yield "Grids of different sizes are never averaged, and no size here has half of the images. Resize them alike."
+
+
 def probe(
     vlm: Any,
     data: Data | Sequence[Any],
@@ -131,15 +149,13 @@ def probe(
 ) -> ProbeResult:
     """Look inside `vlm` while it answers the questions of `data` (the first `limit` of each task, or of one `task`).
 
-    `vlm` is one of ours, a Hugging Face model with its `processor`, or a name or folder. `loading` takes `processor`
-    and `max_pixels`, and for a name also `device`, `device_map` and `trust_remote_code`. With a `prompt`, `data` is a
-    folder or a list of images. `untrained` adds a second pass, with a fresh connector.
+    `vlm` is one of ours, a Hugging Face model with its `processor`, or a name or folder. `loading` takes `processor`,
+    `max_pixels` and `video_frames`, and for a name also `device`, `device_map` and `trust_remote_code`. With a
+    `prompt`, `data` is a folder or a list of images. `untrained` adds a pass with a fresh connector.
     """
     if close_ups < 0 or (batch_size is not None and batch_size < 1):
         raise InputError("close_ups cannot be negative, and batch_size must be at least 1.")
-    samples = load_samples(data, media_root) if prompt is None else with_prompt(data, prompt)
-    if samples and not isinstance(samples[0], Sample):
-        raise InputError("Images alone need a question: probe(model, images, prompt=...).")
+    samples = samples_to_probe(data, prompt, media_root)
     questions = [question for question, _ in select_questions(samples, task, limit)]
     if not any(question.media for question in questions):
         raise InputError("No question has an image or a video, so there is nothing to probe.")
@@ -153,13 +169,13 @@ def probe(
     if untrained:
         with redrawn(connector):
             control = _measure(vlm, questions, traces("untrained" if progress else None), close_ups=0)
-    if lacking := sum(row["without_grid"] for row in own.rows["coverage"]):
-        advice = "To give a model its grid, add its family to vlm_hidden_evo.probes.families.FAMILIES."
-        warn(f"{lacking} question(s) have no spectrum: their grid is unknown, or 2 x 2 at most. {advice}", stacklevel=2)
     own.rows["gates"] = [
         {"layer": layer, "gate": gate, "value": value}
         for layer, gates in _gates(vlm).items()
         for gate, value in gates.items()
     ]
     own.rows["claims"] = list(claim_rows(own.statistics, control.statistics))
-    return ProbeResult(vlm.paradigm_name, **tables_of(own.rows, control.rows), close_ups=own.close_ups)
+    result = ProbeResult(vlm.paradigm_name, **tables_of(own.rows, control.rows), close_ups=own.close_ups)
+    for doubt in _doubts(result):
+        warn(doubt, stacklevel=2)
+    return result

@@ -22,7 +22,7 @@ from .curve_figures import MEASURES, curves_of, draw_overlay
 from .results import Results, display_name
 from .style import colours, legend_below, styled
 
-# %% ../../nbs/report/10_explorer.ipynb #9a23c423
+# %% ../../nbs/report/10_explorer.ipynb #7523b3c8
 def sample_of(close_up: CloseUp) -> tuple[str, str, int]:
     return close_up.id, close_up.question, close_up.number
 
@@ -31,6 +31,7 @@ class Saved:
     def __init__(self, results: Results) -> None:
         runs = results.runs()
         has_seeds = len({seed for _, seed, _ in runs}) > 1
+        self.caution = results.probed_unlike()
         self.tables = {name: results.table(name) for name in MEASURES}
         self.names = {run[:2]: display_name(run[0]) + f", seed {run[1]}" * has_seeds for run in runs}
         self.depths, self.close_ups = results.depths(), {run[:2]: load_close_ups(run[2]) for run in runs}
@@ -43,7 +44,7 @@ class Saved:
     def shown(self, runs: Sequence[tuple[str, int]], task: str) -> list[tuple[tuple[str, int], CloseUp]]:
         return [(run, each) for run in runs for each in self.close_ups[run] if each.task == task]
 
-# %% ../../nbs/report/10_explorer.ipynb #ea22b19a
+# %% ../../nbs/report/10_explorer.ipynb #28c8b359
 def _close_up_row(part: Any, name: str, close_up: CloseUp, layer: float, token: int) -> None:
     picture, lens, attention = part.subplots(1, 3)
     draw_picture(picture, close_up)
@@ -71,6 +72,8 @@ def explorer_figure(
     for panel in [panel for panel in top.axes if panel.lines]:
         panel.axvline(depth if "depth" in tables["cka"] else layer, color="black", linewidth=0.8, linestyle=":")
     legend_below(top)
+    if saved.caution:
+        top.suptitle(saved.caution, fontsize=9)
     for part, (run, close_up) in zip(parts, rows, strict=True):
         _close_up_row(part, saved.names[run], close_up, depth * saved.depths[run], token)
     return figure

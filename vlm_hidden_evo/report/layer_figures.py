@@ -41,7 +41,7 @@ def cka_figure(cka: pd.DataFrame) -> Figure:
     figure.colorbar(mesh, ax=row, label="CKA of layers l and l + n")
     return figure
 
-# %% ../../nbs/report/03_layer_figures.ipynb #259e04f4
+# %% ../../nbs/report/03_layer_figures.ipynb #fb8e39b6
 def commonest_grids(fourier: pd.DataFrame, count: int) -> pd.DataFrame:
     samples = fourier.groupby(keys := ["variant", "path", "grid"], sort=False)["samples"].max()
     kept = samples[samples.groupby(keys[:2]).rank(method="first", ascending=False) <= count]
@@ -52,7 +52,7 @@ def commonest_grids(fourier: pd.DataFrame, count: int) -> pd.DataFrame:
 def fourier_figure(fourier: pd.DataFrame) -> Figure:
     groups = with_series(commonest_grids(fourier, 3)).groupby(["series", "grid", "variant"], sort=False)
     count = groups.ngroups + (groups.ngroups > 1)
-    figure, grid = panels(-(-count // 3), min(count, 3), size=(3, 2.3))
+    figure, grid = panels(-(-count // 3), min(count, 3), size=(3, 2.4))
     together, drawn = grid.flat[count - 1], []
     for panel, ((series, size, variant), table) in zip(grid.flat, groups, strict=False):
         look: dict[str, Any] = {
@@ -60,7 +60,7 @@ def fourier_figure(fourier: pd.DataFrame) -> Figure:
             "linestyle": "--" if variant in drawn else "-",
         }
         curve(panel, table, "delta_log_amplitude", **look)
-        panel.set_title(f"{series} ({size} grid)")
+        panel.set_title(f"{series}\n{size} grid, {table['samples'].max()} question(s)")
         if count > 1:
             curve(
                 together,

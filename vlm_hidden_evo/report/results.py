@@ -31,7 +31,7 @@ def _existing(path: Path) -> Path:
         raise InputError(f"{path} does not exist. Name the --out folder of a finished study, or of one run.")
     return path
 
-# %% ../../nbs/report/01_results.ipynb #da027d23
+# %% ../../nbs/report/01_results.ipynb #222496c1
 Run = tuple[str, int, Path]  # variant, seed and folder
 
 
@@ -66,10 +66,14 @@ def _told_apart(found: list[tuple[str, int, Path, Path]]) -> list[Run]:
     """Runs from several folders are seeds of one variant only if their settings are the same."""
     keys = [(name, _settings(folder)) for name, _, folder, _ in found]
     first_root = {settings: root for (_, settings), (*_, root) in reversed(list(zip(keys, found, strict=True)))}
-    kinds, runs = Counter(name for name, _ in set(keys)), []
+    kinds, runs, roots = Counter(name for name, _ in set(keys)), [], {root for *_, root in found}
+
+    def label(root: Path) -> str:
+        return root.resolve().parent.name if sum(other.name == root.name for other in roots) > 1 else root.name
+
     for (name, settings), (_, seed, folder, root) in zip(keys, found, strict=True):
         is_repeat = sum(key == (name, settings) and run[1] == seed for key, run in zip(keys, found, strict=True)) > 1
-        suffix = root.name if is_repeat else first_root[settings].name if kinds[name] > 1 else ""
+        suffix = label(root) if is_repeat else label(first_root[settings]) if kinds[name] > 1 else ""
         runs.append((f"{name}+{suffix}".rstrip("+"), seed, folder))
     return runs
 
@@ -95,7 +99,7 @@ def _stack(tables: dict[tuple[str, int], pd.DataFrame]) -> pd.DataFrame:
         table["task"] = table["task"].where(~several, table["task"] + " (" + table["metric"] + ")")
     return table
 
-# %% ../../nbs/report/01_results.ipynb #52d4a214
+# %% ../../nbs/report/01_results.ipynb #18f11d82
 OPTIONAL, BY_LAYER = ("log", "validation", "claims"), ("cka", "fourier", "alignment", "attention", "gates")
 
 
@@ -140,6 +144,14 @@ class Results:
     def depths(self) -> dict[tuple[str, int], int]:
         """How many layers each probed model has."""
         return {run[:2]: int(read_table(_existing(run[2] / "cka.csv"))["layer_b"].max()) for run in self.runs()}
+
+    def probed_unlike(self) -> str:
+        """A sentence that names the settings in which the runs' probes differ, if they do."""
+        records = [path for *_, folder in self.runs() if (path := folder / "probe.job.json").is_file()]
+        requests = [json.loads(path.read_text(encoding="utf-8"))["request"] for path in records]
+        keys = ("data", "limit", "max_new_tokens", "precision", "max_pixels", "video_frames")
+        unlike = ", ".join(key for key in keys if len({request.get(key) for request in requests}) > 1)
+        return unlike and f"These runs were not probed alike. They differ in: {unlike}."
 
     def all_scores(self) -> pd.DataFrame:
         """The scores, and those of any benchmarks, the base LLM's included."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCORES', 'score_model', 'score_suite', 'require_no_failures', 'probe_model']
 
-# %% ../../nbs/study/01_saved_models.ipynb #5c3ce508
+# %% ../../nbs/study/01_saved_models.ipynb #a648376b
 import json
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from ..data.samples import UNMARKED
-from ..data.sources import Data, identify_samples, load_samples, select_questions, with_prompt
+from ..data.sources import Data, identify_samples, load_samples, samples_to_probe, select_questions
 from ..errors import InputError, require_known
 from ..evaluate.benchmarks import SUITES, require_lmms
 from ..evaluate.metrics import METRICS
@@ -31,13 +31,13 @@ from ..report.gallery import FIGURES, plot
 from ..report.style import save
 from ..tables import read_table, write_table
 
-# %% ../../nbs/study/01_saved_models.ipynb #c77dbc8a
+# %% ../../nbs/study/01_saved_models.ipynb #7ba1730c
 SCORES = ("predictions.jsonl", "scores.csv")
 
 
 def _deciding(stock: dict[str, Any]) -> dict[str, Any]:
     """Those of a stock model's options that can change a result."""
-    return {name: stock.get(name) for name in ("processor", "max_pixels")}
+    return {name: stock.get(name) for name in ("processor", "max_pixels", "video_frames")}
 
 
 def _load(model: str | Path, paradigm: str | None, **options: Any) -> Model:
@@ -133,7 +133,7 @@ def require_no_failures(scores: pd.DataFrame) -> None:
             "\n".join([f"{len(failed)} task(s) have no score. Run this again to retry only those:", *lines])
         )
 
-# %% ../../nbs/study/01_saved_models.ipynb #91d90511
+# %% ../../nbs/study/01_saved_models.ipynb #31f6c255
 def probe_model(
     model: str | Path,
     data: Data,
@@ -153,7 +153,7 @@ def probe_model(
     **stock: Any,
 ) -> pd.DataFrame:
     """Probe a model into `out`, unless that is already done, and return the count of questions."""
-    samples, out = load_samples(data, media_root) if prompt is None else with_prompt(data, prompt), Path(out)
+    samples, out = samples_to_probe(data, prompt, media_root), Path(out)
     options: dict[str, Any] = {"task": task, "limit": limit, "max_new_tokens": max_new_tokens, "precision": precision}
     options |= ({"untrained": True} if untrained else {}) | ({} if close_ups is None else {"close_ups": close_ups})
     figures = (f"figures/{name}.{kind}" for name in FIGURES for kind in ("png", "pdf"))
@@ -169,7 +169,7 @@ def probe_model(
         with job.running():
             loaded = _load(model, paradigm, precision=precision, device=device, **stock)
             result = probe(loaded, samples, batch_size=batch_size, **options)
-            result.save(out)
+            result.write(out)
             for name, figure in plot(result).items():
                 save(figure, out, name)
                 plt.close(figure)
