@@ -7,7 +7,7 @@ from fake_slurm import Cluster
 from helpers import log_of, outcome, write_data
 
 from vlm_hidden_evo.cli import main
-from vlm_hidden_evo.probes.run import COLUMNS
+from vlm_hidden_evo.probes.result import COLUMNS
 from vlm_hidden_evo.report.results import Results
 from vlm_hidden_evo.study.slurm import requeue
 

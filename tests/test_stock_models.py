@@ -25,6 +25,7 @@ from vlm_hidden_evo.probes import families, stock_capture
 from vlm_hidden_evo.probes.result import COLUMNS
 from vlm_hidden_evo.probes.stock_capture import trace_stock, with_answer
 from vlm_hidden_evo.probes.untrained import connector_weights, redrawn
+from vlm_hidden_evo.report.fairness import probed_unlike
 from vlm_hidden_evo.report.results import Results
 from vlm_hidden_evo.study import saved_models
 from vlm_hidden_evo.tables import read_table
@@ -335,6 +336,6 @@ def test_runs_on_other_data_are_told_apart(folder, tmp_path, monkeypatch):
     for run, prompt in zip(runs, ("What?", "Who?"), strict=True):
         saved_models.probe_model(folder, [noise(0)], run, prompt=prompt, max_new_tokens=1)
     assert [name for name, *_ in Results(runs).runs()] == ["probe+first", "probe+second"]
-    assert Results(runs).probed_unlike().endswith("differ in: data.") and not Results(runs[0]).probed_unlike()
+    assert probed_unlike(Results(runs)).endswith("differ in: data.") and not probed_unlike(Results(runs[0]))
     with pytest.raises(InputError, match="another folder"):
         probe(folder, noise(0), prompt="What?", **OPTIONS).save(runs[0])

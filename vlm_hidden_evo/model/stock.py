@@ -51,7 +51,7 @@ def within(image: Image, max_pixels: int | None) -> Image:
     scale = math.sqrt((max_pixels or math.inf) / (image.width * image.height))
     return image if scale >= 1 else image.resize((max(int(image.width * scale), 1), max(int(image.height * scale), 1)))
 
-# %% ../../nbs/model/15_stock.ipynb #d11f6f95
+# %% ../../nbs/model/15_stock.ipynb #77b8230d
 BREAK = "<\u2063break\u2063>"
 
 
@@ -71,7 +71,7 @@ class StockPrompt:
     images: list[Image]
     length: int  # roughly, for filling batches
 
-
+# %% ../../nbs/model/15_stock.ipynb #160c18ab
 class StockProcessor:
     """Turns samples into a stock model's inputs. It works on a copy of `processor`."""
 

@@ -74,7 +74,7 @@ def overlay_figure(tables: Mapping[str, pd.DataFrame], tasks: Sequence[str]) -> 
     legend_below(figure)
     return figure
 
-# %% ../../nbs/report/05_curve_figures.ipynb #9fd23708
+# %% ../../nbs/report/05_curve_figures.ipynb #2e4a206d
 UNTRAINED = {"label": "untrained", "color": "#D55E00"}
 FIRST, SECOND = {"color": "#0072B2"}, {"color": "#009E73", "linestyle": "--"}
 CONTROLS: list[tuple[str, dict[str, dict[str, Any]]]] = [
@@ -112,12 +112,12 @@ def controls_figure(curves: Curves) -> Figure:
             (column, title), known = MEASURES[name], table.dropna(axis=1, how="all")
             if "per_token" in controls:
                 title = "attention on one token"
-                panel.set_yscale("log" if "per_token" in known else "linear")
             elif column in known:
                 curve(panel, table, column, color="black", label="measured")
             for control in [control for control in controls if control in known]:
                 curve(panel, table, control, band=False, marker="", linewidth=1.2, **controls[control])
             panel.set_title(title, fontsize=9)
+            panel.set_ylim(0 if name == "attention" else None)
             panel.set_visible(bool(panel.lines))
         row[0].set_ylabel(fill(series, 20))
     for column in grid.T:

@@ -82,7 +82,7 @@ def positions_figure(names: Sequence[str], visual: int = 4, text: int = 2) -> Fi
     legend_below(figure)
     return figure
 
-# %% ../../nbs/report/07_layout_figures.ipynb #e40a08e1
+# %% ../../nbs/report/07_layout_figures.ipynb #ad7244eb
 def _box(panel: Any, left: float, right: float, height: float, label: str, colour: str = "#E8E8E8") -> None:
     panel.add_patch(
         Rectangle(
@@ -101,7 +101,7 @@ def _arrow(panel: Any, start: tuple[float, float], end: tuple[float, float], col
         zorder=1,
     )
 
-
+# %% ../../nbs/report/07_layout_figures.ipynb #39bfafa4
 def _architecture(panel: Any, paradigm: Paradigm, slots: Slots) -> None:
     count, kinds, layers = len(slots), kinds_of(slots), paradigm.shape.layers
     pictures = Pictures(torch.zeros(1, paradigm.shape.grid[1], 8, device="meta"), torch.zeros(1, device="meta"))

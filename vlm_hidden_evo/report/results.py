@@ -77,7 +77,7 @@ def _told_apart(found: list[tuple[str, int, Path, Path]]) -> list[Run]:
         runs.append((f"{name}+{suffix}".rstrip("+"), seed, folder))
     return runs
 
-# %% ../../nbs/report/01_results.ipynb #4a576a03
+# %% ../../nbs/report/01_results.ipynb #93cc382e
 def _cost(folder: Path) -> dict[str, float]:
     manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
     stages = [manifest[name] for name in ("stage1", "stage2") if name in manifest]
@@ -99,10 +99,21 @@ def _stack(tables: dict[tuple[str, int], pd.DataFrame]) -> pd.DataFrame:
         table["task"] = table["task"].where(~several, table["task"] + " (" + table["metric"] + ")")
     return table
 
-# %% ../../nbs/report/01_results.ipynb #18f11d82
+
+def _with_labels(scores: pd.DataFrame) -> pd.DataFrame:
+    """Every score gets a status, a bare LLM its name, and a test set that is named like a benchmark another."""
+    scores = scores.reindex(columns=scores.columns.union(["status", "lmms_task", "paradigm"], sort=False))
+    is_namesake = scores["lmms_task"].isna() & scores["task"].isin(scores["task"][scores["lmms_task"].notna()])
+    scores["task"] = scores["task"].mask(is_namesake, scores["task"] + " (own test)")
+    is_bare = (scores["paradigm"] == "base-llm") & ~scores["variant"].str.startswith("base-llm")
+    return scores.assign(
+        status=scores["status"].astype(object).fillna("complete"), variant=scores["variant"].mask(is_bare, "base-llm")
+    )
+
+# %% ../../nbs/report/01_results.ipynb #7321121c
 OPTIONAL, BY_LAYER = ("log", "validation", "claims"), ("cka", "fourier", "alignment", "attention", "gates")
 
-
+# %% ../../nbs/report/01_results.ipynb #058e4697
 @dataclass(frozen=True)
 class Results:
     folders: str | Path | Sequence[str | Path] | None = None
@@ -145,14 +156,6 @@ class Results:
         """How many layers each probed model has."""
         return {run[:2]: int(read_table(_existing(run[2] / "cka.csv"))["layer_b"].max()) for run in self.runs()}
 
-    def probed_unlike(self) -> str:
-        """A sentence that names the settings in which the runs' probes differ, if they do."""
-        records = [path for *_, folder in self.runs() if (path := folder / "probe.job.json").is_file()]
-        requests = [json.loads(path.read_text(encoding="utf-8"))["request"] for path in records]
-        keys = ("data", "limit", "max_new_tokens", "precision", "max_pixels", "video_frames")
-        unlike = ", ".join(key for key in keys if len({request.get(key) for request in requests}) > 1)
-        return unlike and f"These runs were not probed alike. They differ in: {unlike}."
-
     def all_scores(self) -> pd.DataFrame:
         """The scores, and those of any benchmarks, the base LLM's included."""
         folders = {run[:2]: run[2] for run in self.runs()} | {
@@ -164,14 +167,7 @@ class Results:
             if (path := folder / "benchmarks" / "scores.csv").is_file()
         }
         scores = pd.concat([self.table("scores"), *([_stack(suites)] if suites else [])], ignore_index=True)
-        scores = scores.reindex(columns=scores.columns.union(["status", "lmms_task", "paradigm"], sort=False))
-        is_namesake = scores["lmms_task"].isna() & scores["task"].isin(scores["task"][scores["lmms_task"].notna()])
-        scores["task"] = scores["task"].mask(is_namesake, scores["task"] + " (own test)")
-        is_bare = (scores["paradigm"] == "base-llm") & ~scores["variant"].str.startswith("base-llm")
-        return scores.assign(
-            status=scores["status"].astype(object).fillna("complete"),
-            variant=scores["variant"].mask(is_bare, "base-llm"),
-        )
+        return _with_labels(scores)
 
     def costs(self) -> pd.DataFrame:
         """What cannot be equal between trained runs. Memory is the most that one process used."""

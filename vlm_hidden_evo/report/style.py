@@ -64,7 +64,7 @@ def colours(variants: Iterable[str]) -> dict[str, str]:
         found[variant] = to_hex(np.array(to_rgb(known[paradigm])) * (1 - share) + share * towards)
     return found
 
-# %% ../../nbs/report/02_style.ipynb #8e376c05
+# %% ../../nbs/report/02_style.ipynb #d419ef52
 def panels(rows: int, columns: int, size: tuple[float, float] = (2.5, 2.3), **options: Any) -> tuple[Figure, Any]:
     """A figure and its [rows, columns] array of panels, each of `size` inches."""
     inches = (max(size[0] * columns + 0.7, 4.5), size[1] * rows + 0.7)
@@ -93,12 +93,13 @@ def legend_below(figure: Any) -> None:
         figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)
 
 
-def save(figure: Figure, folder: str | Path, name: str) -> None:
+def save(figure: Figure, folder: str | Path, name: str, pdf: bool = True) -> None:
     """Write `folder/figures/name.png` and `.pdf`."""
     Path(folder, "figures").mkdir(parents=True, exist_ok=True)
+    if engine := figure.get_layout_engine():  # once, and not again for each format and for display
+        engine.execute(figure)
+        figure.set_layout_engine(None)
     figure.savefig(Path(folder, "figures", f"{name}.png"), dpi=150)
-    engine = figure.get_layout_engine()
-    figure.set_layout_engine("none")  # the layout is done, and takes most of the time
-    with plt.rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
-        figure.savefig(Path(folder, "figures", f"{name}.pdf"), dpi=200, metadata={"CreationDate": None})
-    figure.set_layout_engine(engine)
+    if pdf:
+        with plt.rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+            figure.savefig(Path(folder, "figures", f"{name}.pdf"), dpi=200, metadata={"CreationDate": None})

@@ -123,7 +123,7 @@ def write_recipes(recipe: Recipe, shared: dict[str, str], out: Path) -> None:
         recipe_file(out, name).parent.mkdir(exist_ok=True)
         recipe_file(out, name).write_text(yaml.safe_dump(each.model_dump(), sort_keys=False), encoding="utf-8")
 
-# %% ../../nbs/study/03_plan.ipynb #2e870e41
+# %% ../../nbs/study/03_plan.ipynb #b1100728
 def plan(recipe: Recipe, shared: dict[str, str], out: Path, device: str, processes: int) -> Iterator[Task]:
     planned, suite = (
         set(),
@@ -166,5 +166,9 @@ def plan(recipe: Recipe, shared: dict[str, str], out: Path, device: str, process
             )
             if recipe.suite:
                 yield Task(f"benchmarks-{name}", "score", test | suite | {"out": str(folder / "benchmarks")}, [trained])
-            probing = {"limit": recipe.probe_limit, "max_new_tokens": recipe.probe_new_tokens}
+            probing = {
+                "limit": recipe.probe_limit,
+                "max_new_tokens": recipe.probe_new_tokens,
+                "pdf": False,
+            }  # the report has those
             yield Task(f"probe-{name}", "probe", test | probing, [trained])

@@ -133,7 +133,7 @@ def require_no_failures(scores: pd.DataFrame) -> None:
             "\n".join([f"{len(failed)} task(s) have no score. Run this again to retry only those:", *lines])
         )
 
-# %% ../../nbs/study/01_saved_models.ipynb #31f6c255
+# %% ../../nbs/study/01_saved_models.ipynb #153b0008
 def probe_model(
     model: str | Path,
     data: Data,
@@ -146,6 +146,7 @@ def probe_model(
     untrained: bool = False,
     close_ups: int | None = None,
     batch_size: int | None = None,
+    pdf: bool = True,
     media_root: str | Path | None = None,
     paradigm: str | None = None,
     precision: str = "fp32",
@@ -171,6 +172,6 @@ def probe_model(
             result = probe(loaded, samples, batch_size=batch_size, **options)
             result.write(out)
             for name, figure in plot(result).items():
-                save(figure, out, name)
+                save(figure, out, name, pdf)
                 plt.close(figure)
     return read_table(out / "coverage.csv")
