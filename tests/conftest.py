@@ -45,3 +45,8 @@ def shared_data():
     if not (folder := os.environ.get("VLM_EVO_TEST_DATA")):
         pytest.skip("VLM_EVO_TEST_DATA is not set, and the real data sets are not part of this repository")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_feature_cache(tmp_path_factory):
+    os.environ["VLM_EVO_CACHE"] = str(tmp_path_factory.mktemp("features"))

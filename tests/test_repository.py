@@ -47,7 +47,8 @@ def test_a_library_notebook_runs_offline(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=name_of)
 def test_an_experiment_runs_with_its_defaults(path, tmp_path):
-    assert main(["run", path.stem, "--out", str(tmp_path)]) == 0
+    smaller = ["-p", "shapes", "tiny", "-p", "rounds", "1"] if path.stem == "speed" else []
+    assert main(["run", path.stem, "--out", str(tmp_path), *smaller]) == 0
     assert list(tmp_path.glob("figures/*.png"))
 
 
@@ -76,6 +77,7 @@ def test_imports_point_one_way():
         "probes",
         "report",
         "study",
+        "speed",
         "cli",
     ]
     for name, source in modules(ROOT).items():

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Item', 'Example', 'Preparer', 'batched_by_cost']
 
-# %% ../../nbs/data/15_examples.ipynb #00d1ac5f
+# %% ../../nbs/data/15_examples.ipynb #5ceb0e82
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .prompts import MEDIA, Prompter
-from .samples import Sample
+from .samples import Media, Sample
 from .views import Grid, ImageSettings, View
 from ..errors import InputError
 
@@ -56,7 +56,7 @@ class Example:
         views = self.views[: tokens.count(MEDIA)]
         return Example(tokens, supervised, self.pixels[: sum(view.squares for view in views)], views, self.grid)
 
-# %% ../../nbs/data/15_examples.ipynb #50bf4e45
+# %% ../../nbs/data/15_examples.ipynb #024150e9
 @dataclass(frozen=True)
 class Preparer:
     """Turns samples into examples."""
@@ -65,8 +65,12 @@ class Preparer:
     images: ImageSettings
     grid: Grid
 
+    @cached_property
+    def _load(self) -> Callable[[tuple[Media, ...]], tuple[Tensor, list[list[View]]]]:
+        return lru_cache(1)(self.images.load)  # the next question is often about the same image
+
     def __call__(self, sample: Sample) -> Example:
-        prompt, (pixels, views) = self.prompter(sample.turns), self.images.load(sample.media)
+        prompt, (pixels, views) = self.prompter(sample.turns), self._load(sample.media)
         pictures, tokens, supervised = map(len, views), [], []
         for token, learn in zip(prompt.tokens, prompt.supervised, strict=True):
             copies = next(pictures) if token == MEDIA else 1

@@ -79,7 +79,7 @@ class Harnessed(lmms):
             self.images[task, number] = fingerprint(shown) if shown else sample.id
             yield sample
 
-# %% ../../nbs/evaluate/06_lmms_model.ipynb #96f67134
+# %% ../../nbs/evaluate/06_lmms_model.ipynb #bb9fa1d2
 class LmmsModel(Harnessed):
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         [model], answers, alike = self.held, {}, defaultdict(list)
@@ -99,9 +99,9 @@ class LmmsModel(Harnessed):
                 "answering" if is_first_process() else None,
             )
             batches = answer_in_batches(model, samples, longest, label, total=len(indices), **self.batching)
-            for index, text in zip(
-                indices, (model.words(answer) for _, batch in batches for answer in batch), strict=True
-            ):
+            with model.unchanging():
+                texts = [model.words(answer) for _, batch in batches for answer in batch]
+            for index, text in zip(indices, texts, strict=True):
                 answers[index] = text[
                     : min([text.index(stop) for stop in stops if stop and stop in text], default=None)
                 ]

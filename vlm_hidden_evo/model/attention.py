@@ -72,13 +72,16 @@ class Group:
         for start in range(0, self.seen.shape[1], size):
             yield slice(start, start + size), self._mask(self.seen[:, start : start + size])
 
-# %% ../../nbs/model/02_attention.ipynb #f5fc34b4
+# %% ../../nbs/model/02_attention.ipynb #6b3bd90e
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """All are [samples, heads, length, head_width]."""
-    if not (queries.is_cpu and queries.requires_grad and keys.shape[2] <= 512):
-        return scaled_dot_product_attention(queries, keys, values, mask.to(queries.dtype), enable_gqa=True)
     samples, heads, length, width = queries.shape
     by_key_head = (samples, keys.shape[1], heads // keys.shape[1] * length, -1)
+    if not (queries.is_cpu and queries.requires_grad and keys.shape[2] <= 512):
+        asking = queries.reshape(by_key_head) if length == 1 else queries
+        return scaled_dot_product_attention(asking, keys, values, mask.to(queries.dtype), enable_gqa=True).reshape(
+            queries.shape
+        )
     scores = ((queries * width**-0.5).reshape(by_key_head) @ keys.mT).view(samples, heads, length, -1)
     weights = (scores + mask.to(scores.dtype)).softmax(-1)
     return (weights.view(by_key_head) @ values).view(queries.shape)

@@ -6,7 +6,7 @@
 __all__ = ['HAS_FLASH_ATTN', 'Attend', 'Plan', 'plan_by_runs', 'plan_with_dummies', 'best_plan', 'flash_kernel', 'FlashAttention',
            'flash_can_run', 'attention_for']
 
-# %% ../../nbs/model/03_flash.ipynb #e0d46f5c
+# %% ../../nbs/model/03_flash.ipynb #5ef7cf9a
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .attention import GroupedAttention
-from .slots import Reach
+from .slots import Reach, sent
 
 # %% ../../nbs/model/03_flash.ipynb #ea74ed4c
 def _ranges(start: Tensor, length: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def best_plan(reach: Reach, causal: bool) -> Plan:
     plans = [plan_by_runs(reach, causal)] + ([plan_with_dummies(reach)] if causal else [])
     return min(plans, key=lambda plan: plan.cost)
 
-# %% ../../nbs/model/03_flash.ipynb #5f0a62e4
+# %% ../../nbs/model/03_flash.ipynb #5dd363b0
 HAS_FLASH_ATTN = find_spec("flash_attn") is not None
 
 
@@ -100,9 +100,11 @@ class FlashAttention:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.causal = plan.causal
-        self.query_rows, self.key_rows = plan.query_rows.to(device), plan.key_rows.to(device)
-        self.result_rows = plan.result_rows.to(device)
-        query_ends, key_ends = (pad(x.cumsum(0), (1, 0)).int().to(device) for x in (plan.query_counts, plan.key_counts))
+        self.query_rows, self.key_rows = sent(plan.query_rows, device), sent(plan.key_rows, device)
+        self.result_rows = sent(plan.result_rows, device)
+        query_ends, key_ends = (
+            sent(pad(x.cumsum(0), (1, 0)).int(), device) for x in (plan.query_counts, plan.key_counts)
+        )
         self.bounds = (query_ends, key_ends, int(plan.query_counts.max()), int(plan.key_counts.max()))
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

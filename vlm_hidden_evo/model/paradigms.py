@@ -25,7 +25,7 @@ from ..data.views import View
 from ..errors import InputError, require_known
 from .slots import Role, Slots, lay_out, places_on_paths
 
-# %% ../../nbs/model/04_paradigms.ipynb #8e247759
+# %% ../../nbs/model/04_paradigms.ipynb #335ae408
 @dataclass(frozen=True)
 class Shape:
     """What a paradigm needs to know about the backbones."""
@@ -43,6 +43,7 @@ class Pictures:
     features: Tensor  # Z: [squares, tokens, vision_width]
     order: Tensor  # [squares]: the index of each one's picture within its sample
     views: tuple[View, ...] = ()  # one for each picture
+    repeats: tuple[bool, ...] = ()  # the same: whether the sample before has it in the same place
 
 
 def connector(shape: Shape) -> nn.Module:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tap', 'first_copies', 'PassAttention', 'Router']
 
-# %% ../../nbs/model/09_routing.ipynb #26ebd6be
+# %% ../../nbs/model/09_routing.ipynb #a53051e6
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,7 +17,7 @@ from .flash import attention_for
 from .generation import Cache
 from .merging import Merge
 from .paradigms import Paradigm, Pictures
-from .slots import Reach, Role, Segment, Slots
+from .slots import Reach, Role, Slots, sent
 
 # %% ../../nbs/model/09_routing.ipynb #eb3013c7
 class Tap:
@@ -40,42 +40,56 @@ class Tap:
     def see_attention(self, layer: int, queries: Tensor, keys: Tensor) -> None:
         """Self-attention's rotated queries and this pass's rotated keys, [slots, heads, head_width]."""
 
-# %% ../../nbs/model/09_routing.ipynb #dd9faa72
-def first_copies(stream: Slots) -> Tensor:
-    """For each row of the stream, the row that is computed for it: itself, or its twin in the first sample."""
-    starts, rows = stream.sample_starts(), torch.arange(len(stream))
-    twin = rows - starts
-    differs = (stream.token != stream.token[twin]) | (stream.sample[twin] != stream.sample[0])
-    differs |= (stream.segment != Segment.SYSTEM) | (stream.segment[twin] != Segment.SYSTEM)
-    so_far = differs.cumsum(0)
-    return torch.where(so_far == (so_far - differs.long())[starts], twin, rows)
+# %% ../../nbs/model/09_routing.ipynb #b38e8cfc
+def first_copies(slots: Slots, repeats: Sequence[bool] = ()) -> Tensor:
+    """For each row of the stream, the row that is computed for it: itself, or its twin in an earlier sample.
 
-# %% ../../nbs/model/09_routing.ipynb #9efe54c5
+    `repeats` marks each picture that the sample before has in the same place.
+    """
+    starts, rows = slots.sample_starts(), torch.arange(len(slots))
+    twin = starts[starts - 1] + rows - starts
+    differs = (twin >= starts) | (slots.token != slots.token[twin := twin.minimum(rows)])
+    differs |= (slots.picture >= 0) & ~torch.isin(slots.picture, torch.tensor(repeats).nonzero())
+    so_far = differs.cumsum(0)
+    copies = torch.where(so_far == (so_far - differs.long())[starts], twin, rows)
+    while not copies.equal(earlier := copies[copies]):
+        copies = earlier
+    in_stream = slots.role == Role.STREAM
+    return (in_stream.cumsum(0) - 1)[copies[in_stream]]
+
+# %% ../../nbs/model/09_routing.ipynb #c9805923
 class PassAttention:
     """Self-attention and cross-attention for one forward pass."""
 
     def __init__(
-        self, slots: Slots, head_width: int, device: torch.device, cache: Cache | None = None, taps: Sequence[Tap] = ()
+        self,
+        slots: Slots,
+        head_width: int,
+        device: torch.device,
+        cache: Cache | None = None,
+        taps: Sequence[Tap] = (),
+        repeats: Sequence[bool] = (),
     ) -> None:
         self.cache, self.taps = cache, taps
         stream, is_cross = slots.stream, slots.role == Role.CROSS
         continues = cache is not None and bool(cache.layers)
         # A tap is shown every row, and samples that continue from a cache differ in what came before.
-        copies = torch.arange(len(stream)) if taps or continues else first_copies(stream)
+        copies = torch.arange(len(stream)) if taps or continues else first_copies(slots, repeats)
         computed, self.row_of = copies.unique(return_inverse=True)
         self.queries, self.keys = stream[computed], slots[~is_cross]
+        self.stream_paths, self.is_computed = stream.path, copies == torch.arange(len(stream))
         reach, cross_reach = Reach.of(slots, ~is_cross), Reach.of(slots, is_cross)
         if cache is not None:
             if continues:  # a new token sees all of its sample's pictures
                 cross_reach = Reach(cache.cross_reach.start[slots.sample], cache.cross_reach.stop[slots.sample])
             rows, reach = cache.admit(slots)
-            self.cache_rows = rows.to(device)
+            self.cache_rows = sent(rows, device)
         reach, cross_reach = reach[computed], cross_reach[computed]
         self.biases = [tap.bias_scores for tap in taps if tap.bias_scores is not None]
         self.biased = GroupedAttention(reach, device) if self.biases else None
         self.own = self.biased or attention_for(reach, True, device, head_width)
         self.cross = attention_for(cross_reach, False, device, head_width)
-        self.cross_order = slots.path[is_cross].argsort(stable=True).argsort().to(device)
+        self.cross_order = sent(slots.path[is_cross].argsort(stable=True).argsort(), device)
 
     def _bias(self, layer: int, query_rows: Tensor, key_rows: Tensor) -> Tensor:
         queries, keys = self.queries[query_rows], (self.cache.slots if self.cache else self.keys)[key_rows]
@@ -98,7 +112,7 @@ class PassAttention:
             projected[layer] = project(torch.cat(paths).index_select(0, self.cross_order))
         return self.cross(queries, *projected[layer])
 
-# %% ../../nbs/model/09_routing.ipynb #51c25fdb
+# %% ../../nbs/model/09_routing.ipynb #77c6dd14
 class Router:
     """`pictures` is `None` for the passes of generation after the first, which hold text only."""
 
@@ -111,11 +125,13 @@ class Router:
         if pictures and paradigm.newlines:
             self.merges = {path: Merge(pictures.views, paradigm.grid(path), device) for path in self.paths}
         stream, keys = attention.queries, attention.keys
-        self.stream_rows = {path: (stream.path == i).nonzero()[:, 0].to(device) for i, path in enumerate(self.paths)}
+        self.stream_rows = {path: sent((stream.path == i).nonzero()[:, 0], device) for i, path in enumerate(self.paths)}
+        computed = {path: attention.is_computed[attention.stream_paths == i] for i, path in enumerate(self.paths)}
+        self.kept = {path: sent(flags.nonzero()[:, 0], device) for path, flags in computed.items() if not flags.all()}
         # Keys arrive path after path, the stream's first. This order puts them back as the slots have them.
         arrival = keys.path.where(keys.role == Role.KEY, -1).argsort(stable=True).argsort()
         key_only = len(stream) + torch.arange(len(keys) - len(attention.row_of))
-        self.key_order = torch.cat([attention.row_of, key_only])[arrival].to(device)
+        self.key_order = sent(torch.cat([attention.row_of, key_only])[arrival], device)
 
     def _visual(self, layer: int, path: str, hidden: Tensor) -> Tensor | None:
         assert self.pictures is not None
@@ -143,6 +159,7 @@ class Router:
             if (tokens := self._visual(layer, path, hidden)) is None:
                 continue
             if self.paradigm.roles[path] == Role.STREAM:
+                tokens = tokens.index_select(0, self.kept[path]) if path in self.kept else tokens
                 hidden = hidden.index_copy(0, self.stream_rows[path], tokens)
             else:
                 extra[self.paradigm.roles[path]].append(tokens)

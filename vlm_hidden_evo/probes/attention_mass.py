@@ -31,7 +31,7 @@ def by_segment(values: Tensor, segments: Tensor) -> Tensor:
 def attention_mass(queries: Tensor, keys: Tensor, visible: Tensor, segments: Tensor) -> Tensor:
     return by_segment(attention_weights(queries, keys, visible), segments)
 
-# %% ../../nbs/probes/01_attention_mass.ipynb #eb386552
+# %% ../../nbs/probes/01_attention_mass.ipynb #f5502dd2
 class Reading(NamedTuple):
     mass: Tensor  # [segments]
     per_token: Tensor  # [segments]; NaN for one with no keys
@@ -39,6 +39,6 @@ class Reading(NamedTuple):
 
 
 def read_attention(queries: Tensor, keys: Tensor, visible: Tensor, segments: Tensor) -> Reading:
-    mass = attention_mass(queries, keys, visible, segments).cpu()
-    on_image = attention_weights(queries, keys, visible).cpu()[:, segments == Segment.IMAGE]
+    mass = by_segment(weights := attention_weights(queries, keys, visible).cpu(), segments)
+    on_image = weights[:, segments == Segment.IMAGE]
     return Reading(mass, mass / by_segment(visible.cpu(), segments), on_image)

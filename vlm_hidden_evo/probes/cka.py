@@ -11,23 +11,24 @@ import math
 import torch
 from torch import Tensor
 
-# %% ../../nbs/probes/05_cka.ipynb #6b88b60e
+# %% ../../nbs/probes/05_cka.ipynb #6472c0ce
 def _gram_products(tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The inner products of the layers' Gram matrices, [layers, layers], and their diagonals, [layers, tokens]."""
     centred = tokens.new_empty(tokens.shape, dtype=dtype)
     for layer, values in enumerate(tokens):
-        values = values.double() - values.double().mean(0)
-        centred[layer] = values / values.norm()
+        values = values.to(torch.float64, copy=True)
+        centred[layer] = values.sub_(values.mean(0)).div_(values.norm())
     products, diagonals, step = (
         centred.new_zeros(len(tokens), len(tokens), dtype=torch.float64),
         [],
-        max(2**17 // tokens.shape[1], 1),
+        min(max(2**17 // tokens.shape[1], 1), 128),
     )
     with torch.autocast(tokens.device.type, enabled=False):
         for index, rows in enumerate(centred.split(step, dim=1)):
-            grams = (rows @ centred.mT).double()  # [layers, rows, tokens]
+            grams = (rows @ centred[:, index * step :].mT).double()  # [layers, rows, the tokens from these rows on]
+            diagonals.append(grams.diagonal(0, 1, 2).clone())
+            grams[:, :, step:] *= 2**0.5  # these entries stand for their mirror images too
             products += grams.flatten(1) @ grams.flatten(1).T
-            diagonals.append(grams.diagonal(index * step, 1, 2).clone())
     return products, torch.cat(diagonals, 1)
 
 

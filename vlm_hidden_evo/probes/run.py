@@ -83,9 +83,10 @@ def _traces(
                 raise InputError("The model's hidden states are not finite. If it is in fp16, use bf16 or fp32.")
             yield answer, each
 
-# %% ../../nbs/probes/14_run.ipynb #b55ef91d
+# %% ../../nbs/probes/14_run.ipynb #f4d8b166
 @dataclass
 class Pass:
+    is_control: bool = False  # which needs no pictures
     rows: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
     statistics: dict[str, Statistics] = field(default_factory=dict)
     close_ups: list[CloseUp] = field(default_factory=list)
@@ -94,15 +95,17 @@ class Pass:
         rows, overlaps = list(mean_rows(tally)), {}
         for path in [path for path, kind in tally.layers if kind == "image"]:
             clouds = tally.clouds[path, "image"], tally.clouds["text", "text"]
-            more, overlaps[path] = subspace_rows(path, tally.layers[path, "image"], *clouds, len(tally.images))
+            more, overlaps[path] = subspace_rows(
+                path, tally.layers[path, "image"], *clouds, len(tally.images), pca=not self.is_control
+            )
             rows += more
         for table, row in rows:
             self.rows[table].append({"task": task, **row})
         self.statistics[task] = statistics(tally, overlaps)
 
 
-def _measure(vlm: Model, questions: list[Sample], traces: Traces, close_ups: int) -> Pass:
-    result, numbers = Pass(), dict[tuple[str, ...], int]()
+def _measure(vlm: Model, questions: list[Sample], traces: Traces, close_ups: int, is_control: bool = False) -> Pass:
+    result, numbers = Pass(is_control), dict[tuple[str, ...], int]()
     for task, group in groupby(questions, lambda question: question.task):
         asked, tally, shown = list(group), Tally(), set[int]()
         for question in (seeing := [question for question in asked if question.media]):
@@ -121,7 +124,7 @@ def _measure(vlm: Model, questions: list[Sample], traces: Traces, close_ups: int
     next(traces, None)  # ends the progress bar
     return result
 
-# %% ../../nbs/probes/14_run.ipynb #067ca1d0
+# %% ../../nbs/probes/14_run.ipynb #9959de4b
 def _doubts(result: ProbeResult) -> Iterator[str]:
     if lacking := result.coverage["without_grid"].sum():
         advice = "To give a model its grid, add its family to vlm_hidden_evo.probes.families.FAMILIES."
@@ -165,10 +168,11 @@ def probe(
         partial(_traces, vlm, questions, max_new_tokens, batch_size),
     )
 
-    own, control = _measure(vlm, questions, traces("probing" if progress else None), close_ups), Pass()
+    with vlm.unchanging():
+        own, control = _measure(vlm, questions, traces("probing" if progress else None), close_ups), Pass()
     if untrained:
-        with redrawn(connector):
-            control = _measure(vlm, questions, traces("untrained" if progress else None), close_ups=0)
+        with redrawn(connector), vlm.unchanging():
+            control = _measure(vlm, questions, traces("untrained" if progress else None), close_ups=0, is_control=True)
     own.rows["gates"] = [
         {"layer": layer, "gate": gate, "value": value}
         for layer, gates in _gates(vlm).items()

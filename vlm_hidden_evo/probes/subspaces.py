@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Moments', 'GROUPS', 'Cloud', 'leading_directions', 'alignment', 'overlaps_without', 'joint_axes']
 
-# %% ../../nbs/probes/07_subspaces.ipynb #4159c2cf
+# %% ../../nbs/probes/07_subspaces.ipynb #9d969142
 import torch
+from scipy.linalg import eigh
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -79,10 +80,10 @@ def overlaps_without(image: Tensor, image_groups: Tensor, text: Tensor, text_gro
     kept /= kept.sum(1, keepdim=True)
     return inside / (kept @ image.square().sum(1) - (kept @ image).square().sum(1))
 
-# %% ../../nbs/probes/07_subspaces.ipynb #e87ceaea
+# %% ../../nbs/probes/07_subspaces.ipynb #998c8868
 def joint_axes(image: Moments, text: Moments, image_share: float) -> tuple[Tensor, Tensor]:
     """The centre, [width], and top three principal axes, [width, 3], of the tokens of both kinds."""
     apart = image[0] - text[0]
     covariance = text[1].lerp(image[1], image_share) + image_share * (1 - image_share) * apart.outer(apart)
-    axes = torch.linalg.eigh(covariance)[1][:, -3:].flip(1)
+    axes = torch.from_numpy(eigh(covariance.numpy(), subset_by_index=(len(apart) - 3, len(apart) - 1))[1]).flip(1)
     return text[0].lerp(image[0], image_share), axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign()

@@ -56,11 +56,13 @@ class Tally:
             self.mass.add({"mass": trace.mass, "per_token": trace.per_token}, image)
         self.left_out.update(without_grid=int(not has_spectrum), few_tokens=int(is_few))
 
-# %% ../../nbs/probes/11_tally.ipynb #61386e41
+# %% ../../nbs/probes/11_tally.ipynb #0c7f25f7
 Row = tuple[str, dict[str, Any]]  # after its table's name
 
 
-def subspace_rows(path: str, layers: list[int], image: Cloud, text: Cloud, images: int) -> tuple[list[Row], Resampled]:
+def subspace_rows(
+    path: str, layers: list[int], image: Cloud, text: Cloud, images: int, pca: bool = True
+) -> tuple[list[Row], Resampled]:
     """The rows of `alignment` and `pca`, and the overlap by layer."""
     rows, overlaps, groups = list[Row](), [], (image.images % GROUPS, text.images % GROUPS)
     is_absent = torch.cat(groups).bincount(minlength=GROUPS) == 0
@@ -71,6 +73,8 @@ def subspace_rows(path: str, layers: list[int], image: Cloud, text: Cloud, image
         overlaps.append(jackknifed(exact["overlap"], without.masked_fill(is_absent, torch.nan)))
         low, high = (end.clamp(0, 1).item() for end in Resampled(overlaps[-1], images).interval())
         rows.append(("alignment", where | exact | {"low": low, "high": high}))
+        if not pca:
+            continue
         centre, axes = joint_axes(*moments, image_share=image.count / (image.count + text.count))
         for kind, points in (("image", image.points[index, :120]), ("text", text.points[layer, :120])):
             coordinates = ((points - centre) @ axes).tolist()

@@ -161,8 +161,12 @@ def kernel() -> Iterator[Kernel]:
             if manager.has_kernel:
                 run_sync(manager.shutdown_kernel)(now=True)
 
-# %% ../../nbs/study/02_notebooks.ipynb #b520ee17
-OTHER_OUTPUTS = {EXPERIMENTS / "tables.ipynb": ["tables/*"], EXPERIMENTS / "compare.ipynb": ["differences.csv"]}
+# %% ../../nbs/study/02_notebooks.ipynb #73a01bc9
+OTHER_OUTPUTS = {
+    EXPERIMENTS / "tables.ipynb": ["tables/*"],
+    EXPERIMENTS / "compare.ipynb": ["differences.csv"],
+    EXPERIMENTS / "speed.ipynb": ["speed.csv"],
+}
 
 
 def _content(text: str) -> str:
