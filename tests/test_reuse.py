@@ -13,6 +13,7 @@ from vlm_hidden_evo import VLM, probe
 from vlm_hidden_evo.data import views
 from vlm_hidden_evo.data.samples import Media, Sample, conversation
 from vlm_hidden_evo.errors import InputError
+from vlm_hidden_evo.evaluate import scoring
 from vlm_hidden_evo.evaluate.scoring import evaluate
 from vlm_hidden_evo.model import decoder
 from vlm_hidden_evo.model.stock import StockVLM, tiny_llava
@@ -96,6 +97,14 @@ def test_probing_encodes_each_image_once_and_leaves_nothing_behind(is_stock):
     encoded = counting((model.model.vision_tower if is_stock else vlm.encoder).embeddings)
     probe(vlm, [asked("one", A), asked("two", A), asked("one", B)], max_new_tokens=3, progress=False)
     assert encoded == [2] and not any("forward" in vars(module) for module in model.modules())
+
+
+def test_many_reading_threads_share_an_image_that_is_not_loaded_yet(tmp_path, monkeypatch):
+    monkeypatch.setattr(scoring, "reading_threads", lambda: 4)
+    noise(0, (1500, 1500)).frames[0].save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as image:
+        answers = evaluate(tiny(), [asked("one", Media.of("image", image))] * 64, max_new_tokens=2, progress=False)
+    assert answers.predictions["prediction"].value_counts().tolist() == [64]
 
 
 def test_a_changed_weight_counts_from_the_next_question_on():

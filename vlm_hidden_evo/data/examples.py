@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['Item', 'Example', 'Preparer', 'batched_by_cost']
 
-# %% ../../nbs/data/15_examples.ipynb #5ceb0e82
+# %% ../../nbs/data/15_examples.ipynb #6392a2a1
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, partial
 from itertools import accumulate, chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .prompts import MEDIA, Prompter
-from .samples import Media, Sample
+from .samples import Sample
 from .views import Grid, ImageSettings, View
 from ..errors import InputError
 
@@ -56,7 +56,7 @@ class Example:
         views = self.views[: tokens.count(MEDIA)]
         return Example(tokens, supervised, self.pixels[: sum(view.squares for view in views)], views, self.grid)
 
-# %% ../../nbs/data/15_examples.ipynb #024150e9
+# %% ../../nbs/data/15_examples.ipynb #e31d44ab
 @dataclass(frozen=True)
 class Preparer:
     """Turns samples into examples."""
@@ -65,12 +65,12 @@ class Preparer:
     images: ImageSettings
     grid: Grid
 
-    @cached_property
-    def _load(self) -> Callable[[tuple[Media, ...]], tuple[Tensor, list[list[View]]]]:
-        return lru_cache(1)(self.images.load)  # the next question is often about the same image
+    def for_neighbours(self) -> Callable[[Sample], Example]:
+        """For a few samples that show the same media, which are then decoded once."""
+        return partial(self, load=cache(self.images.load))
 
-    def __call__(self, sample: Sample) -> Example:
-        prompt, (pixels, views) = self.prompter(sample.turns), self._load(sample.media)
+    def __call__(self, sample: Sample, load: Any = None) -> Example:
+        prompt, (pixels, views) = self.prompter(sample.turns), (load or self.images.load)(sample.media)
         pictures, tokens, supervised = map(len, views), [], []
         for token, learn in zip(prompt.tokens, prompt.supervised, strict=True):
             copies = next(pictures) if token == MEDIA else 1

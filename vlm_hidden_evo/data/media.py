@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['TURNS', 'MOST_PIXELS', 'MOST_FRAMES', 'as_seen', 'read_image', 'spread', 'read_pictures']
 
-# %% ../../nbs/data/06_media.ipynb #a2939132
+# %% ../../nbs/data/06_media.ipynb #9ac979a2
 import re
 from io import BytesIO
 from pathlib import Path
+from threading import Lock
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -116,18 +117,22 @@ def _file_frames(path: Path, data: bytes, wanted: int) -> list[Image.Image]:
     except (OSError, ValueError, av.FFmpegError) as error:
         raise InputError(f"Cannot read the video {path}: {getattr(error, 'strerror', None) or error}.") from None
 
-# %% ../../nbs/data/06_media.ipynb #9833be0e
+# %% ../../nbs/data/06_media.ipynb #50112743
 def _folder_frames(folder: Path, wanted: int) -> list[Image.Image]:
     files = [file for file in folder.glob("[!.]*") if file.suffix.lower() in Image.registered_extensions()]
     files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name.lower()))
     return [read_image(files[index]) for index in spread(len(files), wanted)]
 
 
+_IN_MEMORY = Lock()  # an image that the caller has opened reads its file at first use, which two threads must not share
+
+
 def read_pictures(media: Media, frames: int) -> list[Image.Image]:
     """An image, or up to that many `frames` of a video."""
     path = Path(media.name)
     if media.frames:
-        return [as_seen(media.frames[index]) for index in spread(len(media.frames), frames)]
+        with _IN_MEMORY:
+            return [as_seen(media.frames[index]) for index in spread(len(media.frames), frames)]
     if media.kind == "image":
         return [read_image(path, media.data)]
     if pictures := _folder_frames(path, frames) if path.is_dir() else _file_frames(path, media.data, frames):

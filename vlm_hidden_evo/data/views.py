@@ -87,7 +87,7 @@ def pad_to_square(image: Image.Image, colour: tuple[int, ...]) -> Image.Image:
     image.thumbnail((4096, 4096))  # or a long strip would become gigabytes of padding
     return _centred(image, max(image.size), max(image.size), colour)
 
-# %% ../../nbs/data/07_views.ipynb #f4d5dfee
+# %% ../../nbs/data/07_views.ipynb #d9802e16
 Pipeline = Literal["square", "onevision"]
 
 
@@ -125,5 +125,7 @@ class ImageSettings:
         return torch.from_numpy(pixels.copy()), views  # [squares, 3, size, size]
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        mean, std = (torch.tensor(values, device=pixels.device)[:, None, None] for values in (self.mean, self.std))
+        mean, std = (
+            torch.tensor(values).to(pixels.device, non_blocking=True)[:, None, None] for values in (self.mean, self.std)
+        )
         return (pixels / 255 - mean) / std

@@ -33,7 +33,7 @@ from ..model.hardware import reading_threads
 from ..model.naming import Model
 from ..model.vlm import VLM
 
-# %% ../../nbs/evaluate/05_scoring.ipynb #3dcf4e60
+# %% ../../nbs/evaluate/05_scoring.ipynb #8110c2a6
 def prompt_of(question: Sample, *models: Any, prepare: Any = None) -> Any:
     """The first model's prompt, which must fit them all."""
     try:
@@ -49,7 +49,7 @@ def prompts_of(vlm: Model, questions: Iterable[Sample], ahead: int) -> Generator
     """In order, with up to `ahead` sets of media read before they are needed."""
 
     def prepared(neighbours: list[Sample]) -> list[Any]:
-        prepare = vlm.prepare
+        prepare = vlm.prepare.for_neighbours()
         return [prompt_of(question, vlm, prepare=prepare) for question in neighbours]
 
     pool, coming = ThreadPoolExecutor(reading_threads(), "reader"), deque[Future[list[Any]]]()
@@ -88,13 +88,15 @@ def answer_in_batches(
             bar.update(len(batch))
             yield batch, answers
 
-# %% ../../nbs/evaluate/05_scoring.ipynb #77b76d37
-def answers_to(vlm: Model, questions: Sequence[Sample], max_new_tokens: int, progress: str | None = None) -> list[str]:
+# %% ../../nbs/evaluate/05_scoring.ipynb #48f453cf
+def answers_to(
+    vlm: Model, questions: Sequence[Sample], max_new_tokens: int, progress: str | None, tokens: int
+) -> list[str]:
     places: dict[tuple[Media, ...], list[int]] = defaultdict(list)
     for place, question in enumerate(questions):
         places[question.media].append(place)
     order = [place for alike in places.values() for place in alike]
-    size: dict[str, Any] = {"tokens": 16384, "samples": 64} if isinstance(vlm, VLM) else {}
+    size: dict[str, Any] = {"tokens": tokens, "samples": 64} if isinstance(vlm, VLM) else {}
     with vlm.unchanging():
         batches = answer_in_batches(vlm, [questions[place] for place in order], max_new_tokens, progress, **size)
         answers = dict(zip(order, (vlm.words(answer) for _, batch in batches for answer in batch), strict=True))
@@ -177,7 +179,7 @@ def summarise(predictions: pd.DataFrame, metric: str) -> pd.DataFrame:
         rows.append(row)
     return pd.DataFrame(rows)
 
-# %% ../../nbs/evaluate/05_scoring.ipynb #265978b8
+# %% ../../nbs/evaluate/05_scoring.ipynb #967c2697
 @dataclass(frozen=True)
 class Evaluation:
     predictions: pd.DataFrame
@@ -194,6 +196,7 @@ def evaluate(
     blind: bool = True,
     progress: bool = True,
     brief: bool = False,
+    batch_tokens: int = 16384,
 ) -> Evaluation:
     """Answer the questions of `data` (the first `limit` of each task) and score the answers."""
     selected = select_questions(load_samples(data), limit=limit)
@@ -203,7 +206,11 @@ def evaluate(
         slack = 4 if brief and not predictions["metric"].fillna(metric).isin(["contains", "choice"]).any() else 64
         max_new_tokens = slack + max(map(len, vlm.tokenizer(references, add_special_tokens=False).input_ids))
     twins = blinded(questions) if blind else []
-    answers = iter(answers_to(vlm, [*questions, *filter(None, twins)], max_new_tokens, "scoring" if progress else None))
+    answers = iter(
+        answers_to(
+            vlm, [*questions, *filter(None, twins)], max_new_tokens, "scoring" if progress else None, batch_tokens
+        )
+    )
     predictions["prediction"] = list(islice(answers, len(questions)))
     if blind:
         predictions["blind_prediction"] = [twin and next(answers) for twin in twins]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEWLINE', 'resample', 'Merge']
 
-# %% ../../nbs/model/05_merging.ipynb #f29908fa
+# %% ../../nbs/model/05_merging.ipynb #c2044884
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from ..data.views import Grid, View
+from .slots import sent
 
 # %% ../../nbs/model/05_merging.ipynb #9e20bb3d
 def _neighbours(old: int, new: int) -> tuple[Tensor, Tensor]:
@@ -32,7 +33,7 @@ def resample(places: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     sources = places[rows[:, None, :, None], columns[None, :, None, :]]
     return sources.flatten(2), (down[:, None, :, None] * across[None, :, None, :]).flatten(2)
 
-# %% ../../nbs/model/05_merging.ipynb #83869853
+# %% ../../nbs/model/05_merging.ipynb #6b69273e
 NEWLINE = -1
 
 
@@ -66,7 +67,7 @@ class Merge:
             sources.append(torch.where(own == NEWLINE, 0, own + start))
             weights.append(shares)
             start += view.squares * math.prod(grid)
-        self.sources, self.weights = torch.cat(sources).to(device), torch.cat(weights).to(device)
+        self.sources, self.weights = sent(torch.cat(sources), device), sent(torch.cat(weights), device)
 
     @property
     def is_newline(self) -> Tensor:

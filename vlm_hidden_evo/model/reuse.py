@@ -58,7 +58,7 @@ def fixed_weights(model: nn.Module) -> Iterator[None]:
                 undo.enter_context(standing_in(module, partial(_fixed_linear, cache(partial(_prepared, module)))))
         yield
 
-# %% ../../nbs/model/12_reuse.ipynb #4d52eb80
+# %% ../../nbs/model/12_reuse.ipynb #99d3d92e
 class Memory:
     """A tower's results for the latest squares: as many as its largest batch had."""
 
@@ -85,7 +85,8 @@ class Memory:
             fewer = tree_map_only(Tensor, itemgetter(list(new.values())), (arguments, options))
             result = own(*fewer[0], **fewer[1])
             self.results |= {
-                key: tree_map_only(Tensor, itemgetter(slice(row, row + 1)), result) for row, key in enumerate(new)
+                key: tree_map_only(Tensor, partial(torch.narrow_copy, dim=0, start=row, length=1), result)
+                for row, key in enumerate(new)
             }
             if len(new) == len(keys):
                 return result

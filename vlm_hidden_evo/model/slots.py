@@ -29,7 +29,7 @@ class Segment(IntEnum):
     IMAGE = 1
     TEXT = 2
 
-# %% ../../nbs/model/01_slots.ipynb #dce772a2
+# %% ../../nbs/model/01_slots.ipynb #60344b36
 @dataclass(frozen=True)
 class Slots:
     sample: Tensor  # which sample of the batch; never decreases
@@ -63,10 +63,10 @@ class Slots:
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """A CPU tensor on `device`. A plain copy to a GPU would make the CPU wait for all the work queued there."""
-    return (
-        tensor.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-    )
+    """`tensor` on `device`. A plain copy to a GPU would make the CPU wait for all the work queued there."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 # %% ../../nbs/model/01_slots.ipynb #b33cae7b
 def places_on_paths(paths: Tensor) -> Tensor:

@@ -6,13 +6,14 @@
 __all__ = ['BREAK', 'SQUARE_TOWERS', 'content_of', 'limit_tiles', 'within', 'per_token', 'StockPrompt', 'StockProcessor',
            'StockVLM', 'tiny_llava']
 
-# %% ../../nbs/model/16_stock.ipynb #6732b90f
+# %% ../../nbs/model/16_stock.ipynb #0b1547b1
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,17 +27,15 @@ from ..errors import InputError
 from .backbones import encoder_config, llm_config, seeded
 from .reuse import remembering
 
-# %% ../../nbs/model/16_stock.ipynb #b0d4b134
-def content_of(turn: Turn, frames: int) -> list[str | Image]:
+# %% ../../nbs/model/16_stock.ipynb #e9533311
+def content_of(turn: Turn, frames: int, read: Any = read_pictures) -> list[str | Image]:
     parts: list[Any] = ["", *turn.parts, ""]
     for index in [index for index, part in enumerate(parts) if not isinstance(part, str)]:
         if isinstance(after := parts[index + 1], str) and after.startswith("\n"):
             parts[index + 1] = after[1:]
         elif isinstance(parts[index - 1], str):
             parts[index - 1] = parts[index - 1].removesuffix("\n")
-    return [
-        each for part in parts if part for each in ([part] if isinstance(part, str) else read_pictures(part, frames))
-    ]
+    return [each for part in parts if part for each in ([part] if isinstance(part, str) else read(part, frames))]
 
 # %% ../../nbs/model/16_stock.ipynb #78d94cc2
 def limit_tiles(images: Any, max_pixels: int) -> bool:
@@ -73,7 +72,7 @@ class StockPrompt:
     images: list[Image]
     length: int  # roughly, for filling batches
 
-# %% ../../nbs/model/16_stock.ipynb #160c18ab
+# %% ../../nbs/model/16_stock.ipynb #cad4d79d
 class StockProcessor:
     """Turns samples into a stock model's inputs. It works on a copy of `processor`."""
 
@@ -98,8 +97,12 @@ class StockProcessor:
         )
         tokenizer.add_tokens([BREAK], special_tokens=True)
 
-    def __call__(self, sample: Sample) -> StockPrompt:
-        turns = [(turn.role, content_of(turn, self.video_frames)) for turn in sample.turns]
+    def for_neighbours(self) -> Callable[[Sample], StockPrompt]:
+        """For a few samples that show the same media, which are then decoded once."""
+        return partial(self, read=cache(read_pictures))
+
+    def __call__(self, sample: Sample, read: Any = read_pictures) -> StockPrompt:
+        turns = [(turn.role, content_of(turn, self.video_frames, read)) for turn in sample.turns]
         images = [within(part, self.max_pixels) for _, parts in turns for part in parts if not isinstance(part, str)]
 
         def typed(part: str | Image) -> dict[str, str]:

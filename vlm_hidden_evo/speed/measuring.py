@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['scoring_row', 'plain_probe', 'our_probe', 'probing_rows', 'cka_row']
 
-# %% ../../nbs/speed/04_measuring.ipynb #9bed300d
+# %% ../../nbs/speed/04_measuring.ipynb #ae78c6a0
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from copy import deepcopy
 from functools import partial
+from importlib import import_module
 from multiprocessing import get_context
 from statistics import fmean
 from typing import Any
@@ -109,18 +110,19 @@ def our_probe(stock: StockVLM, questions: Sequence[Sample], max_new_tokens: int)
     }
     return {name: torch.tensor(column.tolist()) for name, column in columns.items()}
 
-# %% ../../nbs/speed/04_measuring.ipynb #6a748ecc
+# %% ../../nbs/speed/04_measuring.ipynb #aed81f8b
 def _alone(side: Any, model: str, samples: Sequence[Sample]) -> tuple[dict[str, Any], float, float]:
     stock = load_model(model, precision="fp32", device="cpu", max_pixels=512**2)
+    import_module("cka")
     keep_freed_memory()
-    before = memory_in_use(stock.device)
+    used = [memory_in_use(stock.device)]
     asked = samples if side is our_probe else [question for sample in samples for question, _ in sample.questions()]
-    values, seconds = timed(lambda: side(stock, asked, 16))
-    return (
-        {name: each.flatten().tolist() for name, each in values.items()},
-        seconds,
-        (memory_in_use(stock.device) - before) / 1e6,
-    )
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(timed, partial(side, stock, asked, 16))
+        while wait([running], timeout=0.05).not_done:
+            used.append(memory_in_use(stock.device))
+    values, seconds = running.result()
+    return {name: each.flatten().tolist() for name, each in values.items()}, seconds, (max(used) - used[0]) / 1e6
 
 
 def probing_rows(model: str, samples: Sequence[Sample], label: str, rounds: int) -> Iterator[Row]:

@@ -30,7 +30,7 @@ from ..train.features import Shelf
 from ..train.recipes import load_recipe
 from ..train.team import join
 
-# %% ../../nbs/speed/03_training.ipynb #d3de5288
+# %% ../../nbs/speed/03_training.ipynb #cac8a179
 def engine_for(vlm: VLM, folder: str) -> Engine:
     recipe = load_recipe("quick")
     thaw(vlm, recipe.stage2, 2, recompute=False)
@@ -53,7 +53,7 @@ def step_rows(vlm: VLM, examples: Sequence[Example], label: str, rounds: int) ->
         engine, llava = engine_for(vlm, cache), stock_llava(vlm)
         ours, peer = partial(our_step, engine, examples), partial(llava_step, llava, vlm, engine.optimizer, examples)
         ours(cache)
-        size = fastest(peer, [size for size in (2, 1, 4, 8) if size <= len(examples)])
+        size = fastest(peer, [size for size in (2, 1, 4, 8, 16) if size <= len(examples)])
         timings = race({"new": partial(ours, None), "seen": partial(ours, cache), "peer": partial(peer, size)}, rounds)
     for images, target in {"new": 2 if vlm.device.type == "cuda" else 1.6, "seen": 2}.items():
         assert math.isclose(timings[images].result[0], timings["peer"].result, rel_tol=0.01), timings

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shelf', 'FrozenEncoder']
 
-# %% ../../nbs/train/07_features.ipynb #69b8a987
+# %% ../../nbs/train/07_features.ipynb #7907bfe1
 import math
 import os
 import time
@@ -15,6 +15,7 @@ from copy import deepcopy
 from pathlib import Path
 from uuid import uuid4
 
+import psutil
 import torch
 from platformdirs import user_cache_path
 from torch import Tensor, nn
@@ -27,12 +28,13 @@ from ..model.slots import sent
 from ..model.vlm import VLM
 from .manifest import fingerprint_weights
 
-# %% ../../nbs/train/07_features.ipynb #a702155c
+# %% ../../nbs/train/07_features.ipynb #ce0f238a
 class Shelf:
     """Bytes by key, within a size limit."""
 
     def __init__(self, folder: Path, limit: float) -> None:
-        self.folder, self.share, self.opened = folder, limit / 256, time.time()
+        self.folder, self.share = folder, limit / 256
+        self.in_use_since = max(psutil.Process().create_time(), time.time() - 24 * 3600)
 
     @classmethod
     def usual(cls) -> "Shelf":
@@ -56,7 +58,7 @@ class Shelf:
         files = sorted(((stat := file.stat()).st_mtime, stat.st_size, file.path) for file in os.scandir(drawer))
         excess = size + sum(taken for _, taken, _ in files) - self.share
         for used, taken, path in files:
-            if excess > 0 and used < self.opened - 1:
+            if excess > 0 and used < self.in_use_since:
                 os.unlink(path)
                 excess -= taken
         return excess <= 0
@@ -74,13 +76,13 @@ class Shelf:
                 finally:
                     unfinished.unlink(missing_ok=True)
 
-# %% ../../nbs/train/07_features.ipynb #518b16d3
+# %% ../../nbs/train/07_features.ipynb #79c3bcff
 class FrozenEncoder:
     """A copy of the encoder of `vlm`, on `device`, that remembers. No process has to wait for another's misses."""
 
     def __init__(self, vlm: VLM, device: torch.device, shelf: Shelf) -> None:
         self.encoder, self.device, self.shelf = deepcopy(vlm.encoder).to(device).eval(), device, shelf
-        self.in_bf16, self.batch = uses_bf16(vlm.precision, device), 1 if device.type == "cpu" else 16
+        self.in_bf16, self.batch = uses_bf16(vlm.precision, device), 1 if device.type == "cpu" else 4
         hardware = (
             torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
         )

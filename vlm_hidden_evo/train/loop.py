@@ -39,7 +39,7 @@ from .schema import Recipe
 from .steps import Loader, Share, joined, load_ahead, plan_steps, rate_factor
 from .team import Team
 
-# %% ../../nbs/train/10_loop.ipynb #7f47ed34
+# %% ../../nbs/train/10_loop.ipynb #8a09d128
 @dataclass
 class Trainer:
     vlm: VLM
@@ -74,6 +74,7 @@ class Trainer:
         def work() -> None:
             modes, home = {module: module.training for module in self.vlm.modules()}, self.vlm.device
             options: dict[str, Any] = {"metric": self.recipe.metric, "limit": self.recipe.validation_limit}
+            options["batch_tokens"] = self.recipe.micro_batch_tokens  # the optimiser's state is in memory too
             scores = evaluate(
                 self.vlm.to(self.team.device).eval(), samples, blind=False, progress=False, brief=True, **options
             ).scores
