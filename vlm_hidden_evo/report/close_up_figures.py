@@ -35,7 +35,7 @@ def caption(close_up: CloseUp, width: int = 90) -> str:
         legible(shorten(text, width, placeholder="…")) for text in (close_up.question, "".join(close_up.answer))
     )
 
-# %% ../../nbs/report/06_close_up_figures.ipynb #731cb3a4
+# %% ../../nbs/report/06_close_up_figures.ipynb #524343b0
 def draw_picture(panel: Any, close_up: CloseUp, alpha: float = 1) -> None:
     (rows, columns), (height, width, _) = close_up.words.shape[1:], close_up.picture.shape
     panel.imshow(
@@ -55,7 +55,10 @@ def draw_lens(panel: Any, close_up: CloseUp, layer: int) -> None:
     size = min(48 / len(columns), 9)
     for row, column in product(rows, columns):
         word = legible(words[row, column].strip(" ") or "␣")
-        look = {"alpha": 0.55 + 0.45 * float(chances[row, column]), "fontsize": size * min(max(7 / len(word), 0.75), 1)}
+        look = {
+            "alpha": 0.55 + 0.45 * float(chances[row, column]),
+            "fontsize": size * min(max(5.5 / len(word), 0.65), 1),
+        }
         panel.text(column, row, word[:8] + "…" * (len(word) > 8), ha="center", va="center", in_layout=False, **look)
     panel.set_title(f"likeliest words, layer {layer}", fontsize=9)
 

@@ -56,7 +56,7 @@ def scoring_row(vlm: VLM, samples: Sequence[Sample], label: str, max_new_tokens:
     same = fmean(map(str.__eq__, timings["ours"].result, timings["peer"].result))
     return timed_row(f"Scoring: {label}", timings["ours"], timings["peer"], 2, peer_batch=size, same_answers=same)
 
-# %% ../../nbs/speed/04_measuring.ipynb #94a3d880
+# %% ../../nbs/speed/04_measuring.ipynb #5b3c0306
 @torch.no_grad()
 def plain_probe(stock: StockVLM, questions: Sequence[Sample], max_new_tokens: int) -> dict[str, Tensor]:
     """For SmolVLM with one tile."""
@@ -67,7 +67,7 @@ def plain_probe(stock: StockVLM, questions: Sequence[Sample], max_new_tokens: in
     for start in range(0, len(questions), 8):
         inputs = stock.prepare.batch([stock.prepare(question) for question in questions[start : start + 8]])
         pixels = inputs.pop("pixel_values"), inputs.pop("pixel_attention_mask")
-        features = model.get_image_features(*pixels, return_dict=True).pooler_output
+        features = torch.cat(list(model.get_image_features(*pixels, return_dict=True).pooler_output))
         ids, is_image = inputs["input_ids"], inputs["input_ids"] == model.config.image_token_id
         embedded = model.get_input_embeddings()(ids).masked_scatter(is_image[..., None], features)
         model.set_attn_implementation({"text_config": "sdpa"})

@@ -95,7 +95,7 @@ def parse_parameters(notebook: Path, typed: Mapping[str, str]) -> dict[str, Any]
             raise InputError(f"The parameter {name} cannot be {text!r}: its type is {kinds[name]}.") from None
     return parameters
 
-# %% ../../nbs/study/02_notebooks.ipynb #ead8f030
+# %% ../../nbs/study/02_notebooks.ipynb #8877c2e1
 @dataclass(frozen=True)
 class Kernel:
     manager: AsyncKernelManager
@@ -106,9 +106,11 @@ class Kernel:
         client = BlockingKernelClient()
         client.load_connection_info(self.manager.get_connection_info())
         client.start_channels(hb=False)
+        # Without a __spec__, multiprocessing cannot spawn.
         # What survives is imported modules. Frozen, they are not searched again in each later collection.
         client.execute(
-            "get_ipython().reset(new_session=True); import gc; gc.collect(); gc.freeze(); del gc", silent=True
+            "get_ipython().reset(new_session=True); __spec__ = None; import gc; gc.collect(); gc.freeze(); del gc",
+            silent=True,
         )
         while run_sync(self.manager.is_alive)():
             with suppress(Empty):
