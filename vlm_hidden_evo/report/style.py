@@ -64,7 +64,7 @@ def colours(variants: Iterable[str]) -> dict[str, str]:
         found[variant] = to_hex(np.array(to_rgb(known[paradigm])) * (1 - share) + share * towards)
     return found
 
-# %% ../../nbs/report/02_style.ipynb #d419ef52
+# %% ../../nbs/report/02_style.ipynb #8123105a
 def panels(rows: int, columns: int, size: tuple[float, float] = (2.5, 2.3), **options: Any) -> tuple[Figure, Any]:
     """A figure and its [rows, columns] array of panels, each of `size` inches."""
     inches = (max(size[0] * columns + 0.7, 4.5), size[1] * rows + 0.7)
@@ -97,7 +97,8 @@ def save(figure: Figure, folder: str | Path, name: str, pdf: bool = True) -> Non
     """Write `folder/figures/name.png` and `.pdf`."""
     Path(folder, "figures").mkdir(parents=True, exist_ok=True)
     if engine := figure.get_layout_engine():  # once, and not again for each format and for display
-        engine.execute(figure)
+        for _ in range(2):  # the first pass can change the ticks, and so push a label out
+            engine.execute(figure)
         figure.set_layout_engine(None)
     figure.savefig(Path(folder, "figures", f"{name}.png"), dpi=150)
     if pdf:
