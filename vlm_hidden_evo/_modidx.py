@@ -777,6 +777,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'vlm_hidden_evo/model/stock.py'),
                                             'vlm_hidden_evo.model.stock.per_token': ( 'model/stock.html#per_token',
                                                                                       'vlm_hidden_evo/model/stock.py'),
+                                            'vlm_hidden_evo.model.stock.through_first_end': ( 'model/stock.html#through_first_end',
+                                                                                              'vlm_hidden_evo/model/stock.py'),
                                             'vlm_hidden_evo.model.stock.tiny_llava': ( 'model/stock.html#tiny_llava',
                                                                                        'vlm_hidden_evo/model/stock.py'),
                                             'vlm_hidden_evo.model.stock.within': ( 'model/stock.html#within',

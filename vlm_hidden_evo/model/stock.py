@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['BREAK', 'SQUARE_TOWERS', 'content_of', 'limit_tiles', 'within', 'per_token', 'StockPrompt', 'StockProcessor',
-           'StockVLM', 'tiny_llava']
+           'through_first_end', 'StockVLM', 'tiny_llava']
 
-# %% ../../nbs/model/16_stock.ipynb #0b1547b1
+# %% ../../nbs/model/16_stock.ipynb #0a49caab
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -136,7 +136,12 @@ class StockProcessor:
         inputs.update({name: inputs[name][torch.arange(len(order))[:, None], order] for name in per_token(inputs)})
         return inputs
 
-# %% ../../nbs/model/16_stock.ipynb #0748518b
+# %% ../../nbs/model/16_stock.ipynb #871a1a7c
+def through_first_end(row: list[int], ends: Collection[int]) -> list[int]:
+    """An answer without the padding that `generate` puts after it."""
+    return row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)]
+
+
 SQUARE_TOWERS = ("clip_vision_model", "siglip_vision_model", "idefics3_vision", "smolvlm_vision", "internvl_vision")
 
 
@@ -207,7 +212,7 @@ class StockVLM:
                     **inputs, **greedy, eos_token_id=ends, pad_token_id=self.tokenizer.pad_token_id
                 )
             for index, row in zip(own, rows[:, length:].tolist(), strict=True):
-                answers[index] = row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)]
+                answers[index] = through_first_end(row, ends)
         return [answers[index] for index in range(len(prompts))]
 
     def words(self, answer: list[int]) -> str:

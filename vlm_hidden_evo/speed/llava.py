@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLACEHOLDER', 'stock_llava', 'padded', 'llava_step', 'llava_answers']
 
-# %% ../../nbs/speed/02_llava.ipynb #9e1b48f9
+# %% ../../nbs/speed/02_llava.ipynb #d39d505c
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -19,6 +19,7 @@ from transformers import GenerationConfig, LlavaConfig, LlavaForConditionalGener
 from ..data.examples import Example
 from ..data.prompts import MEDIA
 from ..model.hardware import uses_bf16
+from ..model.stock import through_first_end
 from ..model.vlm import VLM
 
 # %% ../../nbs/speed/02_llava.ipynb #5e188d77
@@ -92,7 +93,7 @@ def llava_step(llava: Any, vlm: VLM, optimizer: torch.optim.Optimizer, examples:
     optimizer.zero_grad()
     return total.item()
 
-# %% ../../nbs/speed/02_llava.ipynb #8254e5db
+# %% ../../nbs/speed/02_llava.ipynb #07dde26d
 def llava_answers(llava: Any, vlm: VLM, prompts: Sequence[Example], max_new_tokens: int, size: int) -> list[list[int]]:
     order, answers, ends = (
         sorted(range(len(prompts)), key=lambda index: prompts[index].length),
@@ -109,5 +110,5 @@ def llava_answers(llava: Any, vlm: VLM, prompts: Sequence[Example], max_new_toke
             pad_token_id=min(ends),
         )
         for index, row in zip(batch, rows[:, real.shape[1] :].tolist(), strict=True):
-            answers[index] = row[: next((at + 1 for at, token in enumerate(row) if token in ends), None)]
+            answers[index] = through_first_end(row, ends)
     return [answers[index] for index in range(len(prompts))]
