@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Tiny models gain nothing from threads, and two workers that both use them slow each other down.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: setup study test test-slow lint export outputs
+.PHONY: setup study test test-slow test-cuda lint export outputs
 
 setup: $(READY)
 
@@ -28,6 +28,9 @@ test: lint
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+test-cuda: $(READY)
+	$(PYTEST) -m cuda
 
 # After editing a notebook.
 export: $(READY)

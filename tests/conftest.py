@@ -50,3 +50,13 @@ def shared_data():
 @pytest.fixture(autouse=True, scope="session")
 def private_feature_cache(tmp_path_factory):
     os.environ["VLM_EVO_CACHE"] = str(tmp_path_factory.mktemp("features"))
+
+
+def pytest_configure(config):
+    if config.getoption("markexpr") != "cuda":  # the other tests expect runs to repeat bit for bit, as on a CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU, and `make test-cuda`")

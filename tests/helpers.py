@@ -5,13 +5,15 @@ import sys
 from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
 
 from vlm_hidden_evo.data.samples import Media, Sample, conversation
+from vlm_hidden_evo.train.engines import Engine, thaw
+from vlm_hidden_evo.train.recipes import load_recipe
+from vlm_hidden_evo.train.team import join
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -91,6 +93,8 @@ def free_port():
 
 def write_video(name, times, rotation=0):
     """Frame i is a grey of 8i with a white left edge, shown at `times[i]` milliseconds."""
+    import av
+
     with av.open(name, "w", options={"movflags": "faststart"} if name.endswith("mp4") else {}) as video:
         track = video.add_stream("mpeg4", rate=25, width=64, height=32)
         track.codec_context.time_base = Fraction(1, 1000)
@@ -107,3 +111,22 @@ def write_video(name, times, rotation=0):
         content[at : at + 20] = np.array([0, 1 << 16, 0, -(1 << 16), 0], ">i4").tobytes()
         Path(name).write_bytes(content)
     return Media.of("video", name)
+
+
+def engine_for(vlm, *changes):
+    """For stage 2 of the smoke recipe."""
+    recipe = load_recipe("smoke", changes)
+    thaw(vlm, recipe.stage2, 2, recipe.activation_checkpointing)
+    return Engine(join(recipe, vlm.device.type, Path("unused")), vlm, recipe.stage2)
+
+
+def gradients_of(engine, examples):
+    """The loss of one step that changes no weight, and its clipped gradient as one vector."""
+    found = []
+
+    def keep(*_):
+        found.append(torch.cat([weight.grad.flatten() for weight in engine.weights.values()]))
+
+    with engine.optimizer.register_step_pre_hook(keep):
+        loss, *_ = engine.step([examples], 1, sum(sum(example.supervised) for example in examples), rate=0)
+    return torch.tensor(loss), found[0].cpu()

@@ -11,7 +11,6 @@ from vlm_hidden_evo.model.attention import GroupedAttention
 from vlm_hidden_evo.model.slots import Reach, Role, lay_out
 
 CPU = torch.device("cpu")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @st.composite
@@ -120,7 +119,7 @@ def test_pytorchs_kernel_accepts_our_call(causal, monkeypatch):
     assert flash.FlashAttention(flash.best_plan(reach, causal), meta)(queries, keys, keys).shape == queries.shape
 
 
-@needs_cuda
+@pytest.mark.cuda
 @given(layouts(), st.booleans())
 def test_cuda_flash_matches_sdpa_forward_and_backward(slots, causal):
     is_key, cuda = keys_of(slots, causal), torch.device("cuda")
@@ -132,7 +131,7 @@ def test_cuda_flash_matches_sdpa_forward_and_backward(slots, causal):
             torch.testing.assert_close(actual, expected, atol=0.08, rtol=0.05)
 
 
-@needs_cuda
+@pytest.mark.cuda
 def test_cuda_model_picks_flash_and_matches_sdpa(vlm, monkeypatch):
     vlm.cuda().precision = "bf16"
     pack, results, calls = vlm.pack([vlm.prepare(sample) for sample in mixed_samples()]), [], []

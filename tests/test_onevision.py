@@ -16,8 +16,9 @@ from vlm_hidden_evo.data.prompts import MEDIA
 from vlm_hidden_evo.data.samples import Media, Sample, conversation
 from vlm_hidden_evo.data.views import View, best_tiling
 from vlm_hidden_evo.model.backbones import load_vision
+from vlm_hidden_evo.model.catalogue import find_paradigm
 from vlm_hidden_evo.model.merging import Merge
-from vlm_hidden_evo.model.paradigms import PARADIGMS, Shape, find_paradigm, positions_for, slots_for
+from vlm_hidden_evo.model.paradigms import PARADIGMS, Shape, positions_for, slots_for
 from vlm_hidden_evo.model.slots import Role
 
 EVERY_PARADIGM = [*PARADIGMS, "own_paradigm:Pooled"]

@@ -12,7 +12,8 @@ from vlm_hidden_evo import VLM
 from vlm_hidden_evo.data.examples import Example
 from vlm_hidden_evo.data.prompts import MEDIA
 from vlm_hidden_evo.model.backbones import load_vision
-from vlm_hidden_evo.model.paradigms import Shape, find_paradigm, slots_for
+from vlm_hidden_evo.model.catalogue import find_paradigm
+from vlm_hidden_evo.model.paradigms import Shape, slots_for
 from vlm_hidden_evo.model.slots import Role
 
 

@@ -75,6 +75,7 @@ def test_imports_point_one_way():
         "evaluate",
         "train",
         "probes",
+        "interventions",
         "report",
         "study",
         "speed",

@@ -153,6 +153,7 @@ def stored(folder):
 def test_a_miss_is_exactly_a_hit_whatever_else_is_missing_or_damaged(tmp_path, precision):
     encoder = frozen(tiny(precision=precision), folder := tmp_path / "features")
     first, encoded = encoder(PIXELS), counting(encoder.encoder)
+    encoder.finish_writing()
     assert encoder(PIXELS.flip(0)).equal(first.flip(0)) and not encoded
     gone, empty, cut, flipped, *_ = stored(folder)
     gone.unlink()
@@ -167,24 +168,25 @@ def test_features_are_not_mistaken_for_another_encoders(tmp_path):
     reweighted, renormalised, rounded = tiny(), tiny(), tiny(precision="bf16")
     reweighted.encoder.blocks[-1].mlp.fc2.bias.data += 1
     renormalised.use_images(replace(renormalised.encoder.images, mean=(0.1, 0.2, 0.3)))
-    first = frozen(tiny(), tmp_path)(PIXELS)
+    first = (encoder := frozen(tiny(), tmp_path))(PIXELS)
+    encoder.finish_writing()
     for vlm in (reweighted, renormalised, rounded):
         features = frozen(vlm, tmp_path)(PIXELS)
         assert features.equal(frozen(vlm, tmp_path, limit=0)(PIXELS)) and not features.equal(first)
 
 
 def test_the_cache_keeps_its_limit_and_gives_up_old_files_first(tmp_path):
-    values, keys = torch.ones(250), [f"{index % 256:02x}-{index}" for index in range(2048)]
+    values, keys = memoryview(b"1234" * 250), [f"{index % 256:02x}-{index}" for index in range(2048)]
     for key in keys[:1024]:
         Shelf(tmp_path, limit=600_000).put(key, values)
     assert sum(path.stat().st_size for path in stored(tmp_path)) == 512 * 1004
     for path in stored(tmp_path):
         os.utime(path, (0, 0))
     later = Shelf(tmp_path, limit=600_000)
-    assert later.get(keys[0]) == values.numpy().tobytes()
+    assert later.get(keys[0], read := memoryview(bytearray(1000))) and read == values
     for key in keys[1024:1280]:
         later.put(key, values)
-    assert len(stored(tmp_path)) == 512 and all(map(later.get, [keys[0], *keys[1024:1280]]))
+    assert len(stored(tmp_path)) == 512 and all(later.get(key, read) for key in [keys[0], *keys[1024:1280]])
 
 
 def test_training_is_the_same_with_a_cold_a_warm_an_unusable_and_no_cache(tmp_path, monkeypatch):

@@ -13,10 +13,10 @@ import pandas as pd
 
 from .errors import InputError
 
-# %% ../nbs/03_tables.ipynb #937df8d7
+# %% ../nbs/03_tables.ipynb #5e555865
 LABELS = ["task", "metric", "path", "tokens", "grid", "segment", "gate", "variant", "first", "second"]
 LABELS += ["status", "note", "family", "lmms_task", "paradigm", "source", "setting", "model", "benchmark", "mark"]
-LABELS += ["claim", "subject", "verdict"]
+LABELS += ["claim", "subject", "verdict", "reason", "measure"]
 
 
 def write_table(table: pd.DataFrame, path: Path, append: bool = False) -> None:
@@ -27,7 +27,9 @@ def write_table(table: pd.DataFrame, path: Path, append: bool = False) -> None:
         columns=guard
     )
     header = not (append and path.exists())
-    guarded.to_csv(path, index=False, mode="w" if header else "a", header=header, float_format="%.7g")
+    target = path.with_name(f".{path.name}.partial") if header else path  # a new table appears whole or not at all
+    guarded.to_csv(target, index=False, mode="w" if header else "a", header=header, float_format="%.7g")
+    target.replace(path)
 
 
 def read_table(path: Path) -> pd.DataFrame:

@@ -4,16 +4,15 @@
 
 # %% auto #0
 __all__ = ['prompt_of', 'prompts_of', 'answer_in_batches', 'answers_to', 'losses_in_batches', 'blinded', 'answer_sheet',
-           'summarise', 'Evaluation', 'evaluate']
+           'summarise', 'Evaluation', 'room_for_answers', 'evaluate']
 
-# %% ../../nbs/evaluate/05_scoring.ipynb #d224c9fe
+# %% ../../nbs/evaluate/05_scoring.ipynb #14950f91
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import length_hint
 from random import Random
 from typing import Any
@@ -29,11 +28,11 @@ from ..data.sources import Data, load_samples, select_questions
 from ..errors import InputError, require_known
 from .intervals import interval
 from .metrics import METRICS, score
-from ..model.hardware import reading_threads
+from ..model.hardware import read_ahead, reading_threads
 from ..model.naming import Model
 from ..model.vlm import VLM
 
-# %% ../../nbs/evaluate/05_scoring.ipynb #8110c2a6
+# %% ../../nbs/evaluate/05_scoring.ipynb #a7f2ed36
 def prompt_of(question: Sample, *models: Any, prepare: Any = None) -> Any:
     """The first model's prompt, which must fit them all."""
     try:
@@ -52,16 +51,10 @@ def prompts_of(vlm: Model, questions: Iterable[Sample], ahead: int) -> Generator
         prepare = vlm.prepare.for_neighbours()
         return [prompt_of(question, vlm, prepare=prepare) for question in neighbours]
 
-    pool, coming = ThreadPoolExecutor(reading_threads(), "reader"), deque[Future[list[Any]]]()
-    try:
-        for _, alike in groupby(questions, lambda question: question.media):
-            for neighbours in batched_by_cost(alike, lambda _: 1, budget=16):
-                coming.append(pool.submit(prepared, neighbours))
-                yield from coming.popleft().result() if len(coming) > ahead else ()
-        while coming:
-            yield from coming.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    groups = (list(alike) for _, alike in groupby(questions, lambda question: question.media))
+    chunks = (group[start : start + 16] for group in groups for start in range(0, len(group), 16))
+    with closing(read_ahead(prepared, chunks, ahead, reading_threads())) as ready:
+        yield from chain.from_iterable(ready)
 
 # %% ../../nbs/evaluate/05_scoring.ipynb #95c4224f
 def answer_in_batches(
@@ -179,11 +172,17 @@ def summarise(predictions: pd.DataFrame, metric: str) -> pd.DataFrame:
         rows.append(row)
     return pd.DataFrame(rows)
 
-# %% ../../nbs/evaluate/05_scoring.ipynb #967c2697
+# %% ../../nbs/evaluate/05_scoring.ipynb #c0d57754
 @dataclass(frozen=True)
 class Evaluation:
     predictions: pd.DataFrame
     scores: pd.DataFrame
+
+
+def room_for_answers(vlm: Model, sheet: pd.DataFrame, metric: str, brief: bool) -> int:
+    references = sorted({text for texts in sheet["references"] for text in texts})
+    slack = 4 if brief and not sheet["metric"].fillna(metric).isin(["contains", "choice"]).any() else 64
+    return slack + max(map(len, vlm.tokenizer(references, add_special_tokens=False).input_ids))
 
 
 def evaluate(
@@ -202,9 +201,7 @@ def evaluate(
     selected = select_questions(load_samples(data), limit=limit)
     questions, predictions = [question for question, _ in selected], answer_sheet(selected, metric)
     if max_new_tokens is None:
-        references = sorted({text for texts in predictions["references"] for text in texts})
-        slack = 4 if brief and not predictions["metric"].fillna(metric).isin(["contains", "choice"]).any() else 64
-        max_new_tokens = slack + max(map(len, vlm.tokenizer(references, add_special_tokens=False).input_ids))
+        max_new_tokens = room_for_answers(vlm, predictions, metric, brief)
     twins = blinded(questions) if blind else []
     answers = iter(
         answers_to(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Bias', 'split_by_sample', 'group_alike', 'Group', 'GroupedAttention']
 
-# %% ../../nbs/model/02_attention.ipynb #d288980e
+# %% ../../nbs/model/02_attention.ipynb #17153711
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .slots import Reach
+from .slots import Reach, sent
 
 # %% ../../nbs/model/02_attention.ipynb #641164d9
 def split_by_sample(reach: Reach) -> list[Tensor]:
@@ -39,7 +39,7 @@ def group_alike(shapes: list[tuple[int, int]], waste: float = 1.3, most_scores: 
     if group:
         yield group
 
-# %% ../../nbs/model/02_attention.ipynb #32349aaa
+# %% ../../nbs/model/02_attention.ipynb #dca5a231
 @dataclass(frozen=True)
 class Group:
     queries: Tensor  # [samples, queries]
@@ -57,7 +57,7 @@ class Group:
 
     def _mask(self, seen: Tensor) -> Tensor:
         keys = torch.arange(int(seen.max()), device=self.device)
-        return torch.where(keys < seen.to(self.device)[:, None, :, None], 0.0, -torch.inf)
+        return torch.where(keys < sent(seen, self.device)[:, None, :, None], 0.0, -torch.inf)
 
     @cached_property
     def mask(self) -> Tensor:
@@ -86,7 +86,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tens
     weights = (scores + mask.to(scores.dtype)).softmax(-1)
     return (weights.view(by_key_head) @ values).view(queries.shape)
 
-# %% ../../nbs/model/02_attention.ipynb #9ace0d24
+# %% ../../nbs/model/02_attention.ipynb #4b291a4a
 Bias = Callable[[Tensor, Tensor], Tensor]  # [samples, queries, 1], [samples, 1, keys] -> [samples, queries, keys]
 
 
@@ -103,7 +103,9 @@ class GroupedAttention:
         # Each query takes its first copy's result, or a row of zeros that follows them all.
         result_rows = torch.full_like(reach.stop, len(query_rows))
         result_rows.scatter_reduce_(0, query_rows, torch.arange(len(query_rows)), "amin")
-        self.query_rows, self.key_rows, self.result_rows = (x.to(device) for x in (query_rows, key_rows, result_rows))
+        self.query_rows, self.key_rows, self.result_rows = (
+            sent(x, device) for x in (query_rows, key_rows, result_rows)
+        )
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Bias | None = None) -> Tensor:
         if not self.groups:  # zero, but still a function of its inputs: every weight needs a gradient
@@ -119,7 +121,9 @@ class GroupedAttention:
             for rows, mask in group.blocks():
                 seen = slice(mask.shape[3])
                 if bias is not None:
-                    mask = mask + bias(group.queries[:, rows, None], group.keys[:, None, seen]).to(mask)[:, None]
+                    mask = (
+                        mask + sent(bias(group.queries[:, rows, None], group.keys[:, None, seen]), mask.device)[:, None]
+                    )
                 blocks.append(_attend(query[:, :, rows], key[:, :, seen], value[:, :, seen], mask).transpose(1, 2))
             results.append((torch.cat(blocks, 1) if len(blocks) > 1 else blocks[0]).flatten(0, 1))
         return torch.cat([*results, torch.zeros_like(queries[:1])]).index_select(0, self.result_rows)

@@ -6,11 +6,13 @@
 __all__ = ['HAS_FLASH_ATTN', 'Attend', 'Plan', 'plan_by_runs', 'plan_with_dummies', 'best_plan', 'flash_kernel', 'FlashAttention',
            'flash_can_run', 'attention_for']
 
-# %% ../../nbs/model/03_flash.ipynb #5ef7cf9a
+# %% ../../nbs/model/03_flash.ipynb #59eafaca
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
-from typing import cast
+from inspect import signature
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -50,14 +52,14 @@ class Plan:
         gathered = torch.block_diag(*problems, torch.zeros(1, 0))
         return torch.zeros(len(gathered), keys).index_add(1, self.key_rows, gathered)[self.result_rows]
 
-# %% ../../nbs/model/03_flash.ipynb #bcae6396
+# %% ../../nbs/model/03_flash.ipynb #0bd00121
 def plan_by_runs(reach: Reach, causal: bool) -> Plan:
     seeing = (reach.stop > reach.start).nonzero()[:, 0]
     start, stop = reach.start[seeing], reach.stop[seeing]
     # Within a run, each query sees one key more than the last if causal, and the same keys if not.
-    signature = torch.stack([start, stop - causal * torch.arange(len(stop))], dim=1)
-    query_counts = signature.unique_consecutive(dim=0, return_counts=True)[1]
-    last = query_counts.cumsum(0) - 1
+    ends_run = (start.diff() != 0) | (stop.diff() != int(causal))
+    last = pad(ends_run, (0, 1), value=True).nonzero()[:, 0]
+    query_counts = last.diff(prepend=torch.tensor([-1]))
     key_counts = stop[last] - start[last]
     result_rows = torch.full_like(reach.stop, len(seeing)).scatter(0, seeing, torch.arange(len(seeing)))
     return Plan(seeing, _ranges(start[last], key_counts), query_counts, key_counts, result_rows, causal)
@@ -76,7 +78,7 @@ def best_plan(reach: Reach, causal: bool) -> Plan:
     plans = [plan_by_runs(reach, causal)] + ([plan_with_dummies(reach)] if causal else [])
     return min(plans, key=lambda plan: plan.cost)
 
-# %% ../../nbs/model/03_flash.ipynb #5dd363b0
+# %% ../../nbs/model/03_flash.ipynb #18021937
 HAS_FLASH_ATTN = find_spec("flash_attn") is not None
 
 
@@ -90,9 +92,25 @@ def flash_kernel(
         return flash_attn_varlen_func(queries, keys, values, *bounds, causal=causal)
     from torch.nn.attention.varlen import varlen_attn
 
-    # Grouped heads are newer than the oldest PyTorch that we support.
-    keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
-    return cast(Tensor, varlen_attn(queries, keys, values, *bounds, window_size=(-1, 0 if causal else -1)))
+    # Older versions take grouped heads without being told.
+    groups: Any = {"enable_gqa": True} if "enable_gqa" in _options_of(varlen_attn) else {}
+    return cast(Tensor, varlen_attn(queries, keys, values, *bounds, window_size=(-1, 0 if causal else -1), **groups))
+
+
+@cache
+def _options_of(function: Any) -> set[str]:
+    return set(signature(function).parameters)
+
+# %% ../../nbs/model/03_flash.ipynb #150209c5
+def _gatherer(rows: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Takes `rows` of a tensor. The row after its last is zero."""
+    in_order, last, sent_rows = rows.equal(torch.arange(len(rows))), int(rows.max()), sent(rows, device)
+
+    def gather(values: Tensor) -> Tensor:
+        values = values if last < len(values) else torch.cat([values, torch.zeros_like(values[:1])])
+        return values if in_order and len(values) == len(rows) else values.index_select(0, sent_rows)
+
+    return gather
 
 
 class FlashAttention:
@@ -100,17 +118,18 @@ class FlashAttention:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.causal = plan.causal
-        self.query_rows, self.key_rows = sent(plan.query_rows, device), sent(plan.key_rows, device)
-        self.result_rows = sent(plan.result_rows, device)
+        self.queries, self.keys, self.results = (
+            _gatherer(rows, device) for rows in (plan.query_rows, plan.key_rows, plan.result_rows)
+        )
         query_ends, key_ends = (
             sent(pad(x.cumsum(0), (1, 0)).int(), device) for x in (plan.query_counts, plan.key_counts)
         )
         self.bounds = (query_ends, key_ends, int(plan.query_counts.max()), int(plan.key_counts.max()))
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        keys, values = keys.index_select(0, self.key_rows), values.index_select(0, self.key_rows)
-        results = flash_kernel(queries.index_select(0, self.query_rows), keys, values, self.bounds, self.causal)
-        return torch.cat([results, torch.zeros_like(queries[:1])]).index_select(0, self.result_rows)
+        return self.results(
+            flash_kernel(self.queries(queries), self.keys(keys), self.keys(values), self.bounds, self.causal)
+        )
 
 # %% ../../nbs/model/03_flash.ipynb #1b4f2070
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KINDS', 'toy', 'kinds_of', 'positions_figure', 'architecture_figure']
 
-# %% ../../nbs/report/07_layout_figures.ipynb #d697b5d1
+# %% ../../nbs/report/07_layout_figures.ipynb #c958289f
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +16,8 @@ from matplotlib.patches import Rectangle
 
 from ..data.examples import Example
 from ..data.prompts import MEDIA
-from ..model.paradigms import Paradigm, Pictures, Shape, find_paradigm, slots_for
+from ..model.catalogue import find_paradigm
+from ..model.paradigms import Paradigm, Pictures, Shape, slots_for
 from ..model.slots import Reach, Role, Segment, Slots
 from .results import display_name
 from .style import TOKEN_COLOURS, legend_below, panels, styled

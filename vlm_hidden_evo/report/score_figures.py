@@ -41,10 +41,32 @@ def score_table(scores: pd.DataFrame) -> pd.DataFrame:
     means = 100 * scores.groupby(["variant", "seed"], sort=False)["score"].mean(skipna=False)
     return table.assign(**{"mean of tasks": means.round(1)}).rename_axis(columns=None)
 
-# %% ../../nbs/report/08_score_figures.ipynb #b187ad7a
+# %% ../../nbs/report/08_score_figures.ipynb #badf54e1
+def _many_scores_figure(scores: pd.DataFrame) -> Figure:
+    """A row for each variant and a point for each seed, where a bar for each run would not fit."""
+    variants, tasks = list(scores["variant"].unique()), scores.groupby("task", sort=False)
+    figure, grid = panels(
+        -(-tasks.ngroups // 5), min(tasks.ngroups, 5), size=(2.1, 0.5 + 0.22 * len(variants)), sharey=True
+    )
+    for panel, (task, own) in zip(grid.flat, tasks, strict=False):
+        places = own["variant"].map(variants.index)
+        panel.scatter(
+            100 * own["blind_score"], places, s=14, facecolor="white", edgecolor="grey", label="blind control"
+        )
+        panel.scatter(100 * own["score"], places, s=18, color=own["variant"].map(colours(variants)))
+        panel.set(title=task, xlabel="score of each seed, %", xlim=(-5, 105), ylim=(len(variants) - 0.5, -0.5))
+        panel.set_yticks(range(len(variants)), map(display_name, variants))
+    for panel in grid.flat[tasks.ngroups :]:
+        panel.set_visible(False)
+    legend_below(figure)
+    return figure
+
+
 @styled
 def scores_figure(scores: pd.DataFrame) -> Figure:
     tasks, runs = list(scores["task"].unique()), with_blind(scores).groupby(["variant", "seed"], sort=False)
+    if runs.ngroups > 6:
+        return _many_scores_figure(with_blind(scores))
     figure, [[panel]] = panels(1, 1, size=(len(tasks) * (0.3 * runs.ngroups + 0.45), 2.9))
     width = 0.84 / runs.ngroups
     for index, ((variant, _), run) in enumerate(runs):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLACEHOLDER', 'stock_llava', 'padded', 'llava_step', 'llava_answers']
 
-# %% ../../nbs/speed/02_llava.ipynb #d39d505c
+# %% ../../nbs/speed/02_llava.ipynb #b932146e
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -21,8 +21,9 @@ from ..data.prompts import MEDIA
 from ..model.hardware import uses_bf16
 from ..model.stock import through_first_end
 from ..model.vlm import VLM
+from ..train.features import bf16_copy
 
-# %% ../../nbs/speed/02_llava.ipynb #5e188d77
+# %% ../../nbs/speed/02_llava.ipynb #7b0ee956
 PLACEHOLDER = 200  # a control character in byte-level vocabularies, which no sample has
 
 
@@ -38,11 +39,14 @@ def stock_llava(vlm: VLM) -> Any:
     config.vision_config.num_hidden_layers -= 1
     with torch.device("meta"):
         llava: Any = LlavaForConditionalGeneration(config)
-    text, tower, encoder = llava.model.language_model, llava.model.vision_tower, deepcopy(vlm.encoder)
-    for module in encoder.modules():
-        if isinstance(module, nn.Linear) and uses_bf16(vlm.precision, vlm.device):
-            module.bfloat16()
-    tower.embeddings, tower.encoder.layers, tower.post_layernorm = encoder.embeddings, encoder.blocks, nn.Identity()
+    text, tower, encoder = (
+        llava.model.language_model,
+        llava.model.vision_tower,
+        bf16_copy(vlm.encoder, uses_bf16(vlm.precision, vlm.device)),
+    )
+    tower.embeddings, tower.post_layernorm = encoder.embeddings, nn.Identity()
+    for stock, own in zip(tower.encoder.layers, encoder.blocks, strict=True):
+        stock._modules.update(own.named_children())
     text.embed_tokens, text.rotary_emb, text.norm = vlm.decoder.embedding, vlm.decoder.rotary, vlm.decoder.norm
     text.layers, llava.lm_head = (
         nn.ModuleList(block.get_submodule("layer") for block in vlm.decoder.blocks),
@@ -75,11 +79,12 @@ def padded(llava: Any, vlm: VLM, examples: Sequence[Example], side: str) -> tupl
     }
     return inputs, real, column([each.supervised for each in examples])
 
-# %% ../../nbs/speed/02_llava.ipynb #eadeae9a
+# %% ../../nbs/speed/02_llava.ipynb #f1180fd7
 def llava_step(llava: Any, vlm: VLM, optimizer: torch.optim.Optimizer, examples: Sequence[Example], size: int) -> float:
     """One update, in micro-batches of `size`. Returns the loss."""
     ordered, tokens = sorted(examples, key=lambda each: each.length), sum(sum(each.supervised) for each in examples)
     total = torch.zeros((), device=vlm.device)
+    optimizer.zero_grad()
     for start in range(0, len(ordered), size):
         inputs, _, supervised = padded(llava, vlm, ordered[start : start + size], "right")
         answers = supervised.any(0).nonzero()[:, 0]
@@ -90,7 +95,6 @@ def llava_step(llava: Any, vlm: VLM, optimizer: torch.optim.Optimizer, examples:
         total += loss.detach()
     nn.utils.clip_grad_norm_([weight for group in optimizer.param_groups for weight in group["params"]], 1)
     optimizer.step()
-    optimizer.zero_grad()
     return total.item()
 
 # %% ../../nbs/speed/02_llava.ipynb #07dde26d

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Row', 'Timing', 'timed', 'race', 'fastest', 'row', 'timed_row', 'best_gflops', 'speed_figure']
 
-# %% ../../nbs/speed/01_timing.ipynb #fffd4dfa
+# %% ../../nbs/speed/01_timing.ipynb #8a4107f3
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from matplotlib.figure import Figure
 
 from ..report.style import legend_below, panels, styled
 
-# %% ../../nbs/speed/01_timing.ipynb #95040a0f
+# %% ../../nbs/speed/01_timing.ipynb #cb272cc5
 @dataclass
 class Timing:
     result: Any
@@ -42,9 +43,16 @@ def race(sides: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, Timin
 
 
 def fastest(work: Callable[[int], Any], sizes: Sequence[int]) -> int:
-    """The batch size at which the peer does best. The first is run twice, to warm up."""
+    """The batch size at which a side does best, of those that fit. The first is run twice, to warm up."""
+
+    def seconds(size: int) -> float:
+        try:
+            return min(timed(lambda: work(size))[1] for _ in range(2 if torch.cuda.is_initialized() else 1))
+        except torch.OutOfMemoryError:
+            return math.inf
+
     work(sizes[0])
-    return min(sizes, key=lambda size: timed(lambda: work(size))[1])
+    return min(sizes, key=seconds)
 
 # %% ../../nbs/speed/01_timing.ipynb #33fc5629
 Row = dict[str, Any]

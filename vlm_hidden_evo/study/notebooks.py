@@ -163,11 +163,12 @@ def kernel() -> Iterator[Kernel]:
             if manager.has_kernel:
                 run_sync(manager.shutdown_kernel)(now=True)
 
-# %% ../../nbs/study/02_notebooks.ipynb #73a01bc9
+# %% ../../nbs/study/02_notebooks.ipynb #27a12fcb
 OTHER_OUTPUTS = {
     EXPERIMENTS / "tables.ipynb": ["tables/*"],
     EXPERIMENTS / "compare.ipynb": ["differences.csv"],
     EXPERIMENTS / "speed.ipynb": ["speed.csv"],
+    EXPERIMENTS / "findings.ipynb": ["findings.csv"],
 }
 
 

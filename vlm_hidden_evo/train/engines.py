@@ -6,7 +6,7 @@
 __all__ = ['MOMENTS', 'ENGINES', 'thaw', 'make_optimizer', 'Engine', 'Replicated', 'FullySharded', 'Zero2', 'start_engine',
            'catch_up']
 
-# %% ../../nbs/train/08_engines.ipynb #74a34e79
+# %% ../../nbs/train/08_engines.ipynb #3fc3c460
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ..data.examples import Example
 from ..data.samples import Sample, conversation
+from ..model.fusing import fusing
 from ..model.storage import weights_of
 from ..model.vlm import VLM
 from .features import FrozenEncoder, Shelf
@@ -43,7 +44,7 @@ def make_optimizer(vlm: VLM, stage: Stage) -> torch.optim.AdamW:
     groups = [{"params": trained[name], "lr": rate} for name, rate in stage.rates.items()]
     return torch.optim.AdamW(groups, betas=BETAS, weight_decay=stage.weight_decay, fused=True)
 
-# %% ../../nbs/train/08_engines.ipynb #ac4c5ff2
+# %% ../../nbs/train/08_engines.ipynb #d09dff40
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -68,11 +69,11 @@ class Engine:
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def _update(self) -> float:
+    def _update(self) -> Tensor | float:
         for weight in self.weights.values():
             if weight.grad is None:  # so that AdamW does the same for any number of processes
                 weight.grad = torch.zeros_like(weight)
-        norm = self._whole(nn.utils.clip_grad_norm_(self.weights.values(), self.stage.clip_norm)).item()
+        norm = self._whole(nn.utils.clip_grad_norm_(self.weights.values(), self.stage.clip_norm))
         self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
@@ -88,7 +89,7 @@ class Engine:
             batch, weight = (batches[index], 1 / tokens) if index < len(batches) else ([self.spare], 0.0)
             rows, targets = (pack := self.network.pack(batch)).targets()
             pack = replace(pack, features=self.frozen(pack.pixels)) if self.frozen else pack
-            with self._syncing(index == rounds - 1):
+            with self._syncing(index == rounds - 1), fusing():
                 with counting_flops(self.network) as counted:
                     loss = weight * self.model(pack, rows, targets)
                 self._backward(loss * self.team.size)  # processes average their gradients
@@ -96,7 +97,10 @@ class Engine:
             if self.frozen:  # found or not, so that a run's cost does not depend on the runs before it
                 counted["encoder"] += len(pack.pixels) * self.frozen.flops
             flops.update(counted if weight else {})
-        return total.item(), self._update(), flops
+        norm = self._update()
+        if self.frozen:
+            self.frozen.finish_writing()
+        return total.item(), float(norm), flops  # the only wait for a GPU, with all of the step's work queued
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -110,15 +110,16 @@ def load_recipe(
     merged = _overlay(_read(str(name), Path.cwd()), _resolved(given, Path.cwd()))
     return _validated(_anchor(merged, Path.cwd(), str(merged.get("data_root") or Path.cwd())))
 
-# %% ../../nbs/train/02_recipes.ipynb #f0ef7db7
+# %% ../../nbs/train/02_recipes.ipynb #201f87d7
 def variants_of(recipe: Recipe) -> dict[str, Recipe]:
     base, variants = recipe.model_dump(exclude={"variants"}), {"": recipe.model_copy(update={"variants": None})}
     for name, changes in (recipe.variants or {}).items():
         if changes is not None:
-            if fixed := sorted(changes.keys() & Studying.model_fields.keys() - {"paradigms"}):
+            if fixed := sorted(changes.keys() & Studying.model_fields.keys() - {"paradigms", "seeds"}):
                 raise InputError(f"The variant {name} cannot change {fixed[0]}, which is the same for a whole study.")
             variant = _validated(merge(base, changes), f"variant {name}")
-            variants[name] = variant.model_copy(
-                update={"paradigms": [each for each in recipe.paradigms if each in variant.paradigms]}
-            )
+            kept = {
+                key: [each for each in base[key] if each in getattr(variant, key)] for key in ("paradigms", "seeds")
+            }
+            variants[name] = variant.model_copy(update=kept)
     return variants

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'train']
 
-# %% ../../nbs/train/11_run.ipynb #bd664585
+# %% ../../nbs/train/11_run.ipynb #ea769a76
 import gc
 import json
 import sys
@@ -22,8 +22,8 @@ from ..errors import InputError
 from ..jobs import Job, differences, fingerprint, finished_request, launched_processes, write_json
 from ..model import storage
 from ..model.backbones import seeded
+from ..model.catalogue import find_paradigm
 from ..model.hardware import check_processes, keep_freed_memory
-from ..model.paradigms import find_paradigm
 from ..model.vlm import VLM, check_parts
 from ..stopping import noting_signals
 from .checkpoints import RECORDS, Checkpoint, copy_records, remove_checkpoints
@@ -39,7 +39,7 @@ from vlm_hidden_evo.train.inputs import (
     try_questions,
     with_repairs,
 )
-from .loop import Trainer, run_stage
+from .loop import SNAPSHOTS, Trainer, run_stage
 from .manifest import describe_start
 from .schema import Recipe
 from .team import Team, choose_strategy, join, spawn
@@ -59,7 +59,7 @@ def _is_finished(job: Job, data: RunData) -> bool:
         raise InputError(f"{error}{''.join(rows)}") from None
     return finished
 
-# %% ../../nbs/train/11_run.ipynb #918a7f8a
+# %% ../../nbs/train/11_run.ipynb #23c9906a
 @dataclass(frozen=True)
 class Run:
     recipe: Recipe
@@ -70,6 +70,7 @@ class Run:
     progress: bool
     init: str | Path | None  # a saved model to start from
     stage1: str | Path | None  # a finished run that has done this one's stage 1
+    snapshots: bool
 
     def check(self) -> tuple[RunData, Job] | None:
         """The data and the job, unless the job has finished."""
@@ -81,7 +82,7 @@ class Run:
             self.out,
             request,
             ("model", "manifest.json", *RECORDS),
-            ("checkpoints/stage-*", DAMAGED, ROW_MARKS),
+            ("checkpoints/stage-*", f"{SNAPSHOTS}/step-*", DAMAGED, ROW_MARKS),
         )
         if _is_finished(job, data):
             remove_checkpoints(self.out)  # if the run was killed in its last moment
@@ -136,19 +137,21 @@ def _adopt_stage1(trainer: Trainer, folder: Path, data: RunData) -> None:
     trainer.team.first(lambda: copy_records(folder, trainer.out, ("log.jsonl", "skipped.jsonl")))
     trainer.validate(1, entry["steps"], data.validation)
 
-# %% ../../nbs/train/11_run.ipynb #36095fb0
+# %% ../../nbs/train/11_run.ipynb #ef2e53eb
 @contextmanager
 def _tracking(trainer: Trainer) -> Iterator[None]:
-    accelerator, manifest, (stage, step) = trainer.team.accelerator, trainer.state["manifest"], trainer.saved
+    accelerator, manifest = trainer.team.accelerator, trainer.state["manifest"]
     name = fingerprint([repr((trainer.state["request"], trainer.out.resolve())).encode()])
-    next_step = 1 + step + (manifest.get("stage1", {}).get("steps", 0) if stage == 2 else 0)
     wandb = {
         "id": name,
         "resume": "allow",
         "dir": str(trainer.out),
         "name": f"{manifest['paradigm']}-seed-{trainer.seed}",
     }
-    options = {"wandb": wandb | {"config": trainer.state["request"]}, "tensorboard": {"purge_step": next_step}}
+    options = {
+        "wandb": wandb | {"config": trainer.state["request"]},
+        "tensorboard": {"purge_step": 1 + trainer.overall(*trainer.saved)},
+    }
     accelerator.init_trackers("vlm_hidden_evo", init_kwargs=options)
     try:
         yield
@@ -156,7 +159,7 @@ def _tracking(trainer: Trainer) -> Iterator[None]:
         for tracker in accelerator.trackers:
             tracker.finish()
 
-# %% ../../nbs/train/11_run.ipynb #2c954fbd
+# %% ../../nbs/train/11_run.ipynb #9e708099
 def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
     if team.device.type == "cpu":
         keep_freed_memory()
@@ -169,7 +172,14 @@ def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
         **team.first(lambda: describe_start(vlm, team.device)),
     }
     trainer = Trainer(
-        vlm, run.recipe, run.seed, out, team, {"request": job.request, "manifest": manifest}, run.progress
+        vlm,
+        run.recipe,
+        run.seed,
+        out,
+        team,
+        {"request": job.request, "manifest": manifest},
+        run.progress,
+        run.snapshots,
     )
     if checkpoint := team.first(lambda: Checkpoint.latest(out)):
         _resume(trainer, checkpoint)
@@ -180,6 +190,8 @@ def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
         team.first(lambda: np.savez(out / ROW_MARKS, allow_pickle=False, **marks))
     stage, done = trainer.saved
     with _tracking(trainer), noting_signals() as trainer.signals:
+        if not checkpoint:
+            trainer.snapshot(1, 0)
         if run.stage1 and not checkpoint:
             _adopt_stage1(trainer, Path(run.stage1), data)
             stage = 2
@@ -201,7 +213,7 @@ def _execute(run: Run, data: RunData, job: Job, meeting: str = "env://", team: T
         _attempt(run, data, job, team)
     team.first(lambda: remove_checkpoints(run.out))
 
-# %% ../../nbs/train/11_run.ipynb #b26b533b
+# %% ../../nbs/train/11_run.ipynb #b77bff85
 def train(
     recipe: Recipe,
     paradigm: str,
@@ -212,15 +224,19 @@ def train(
     stage1: str | Path | None = None,
     processes: int = 1,
     device: str = "auto",
+    snapshots: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Train one paradigm into the folder `out`, or go on doing so. Returns the model's folder."""
+    """Train one paradigm into the folder `out`, or go on doing so. Returns the model's folder.
+
+    `snapshots` also saves the model before each stage, and after a sixteenth and a quarter of stage 2.
+    """
     find_paradigm(paradigm)
     check_processes(processes, device)
     choose_strategy(recipe, max(processes, launched_processes()))
     if not 0 <= seed < 2**63:
         raise InputError(f"The seed must be from 0 to 2^63 - 1, not {seed}.")
-    run = Run(with_repairs(recipe, Path(out)), paradigm, Path(out), seed, device, progress, init, stage1)
+    run = Run(with_repairs(recipe, Path(out)), paradigm, Path(out), seed, device, progress, init, stage1, snapshots)
     if processes > 1:
         if todo := run.check():
             spawn(partial(_execute, run, *todo), processes)

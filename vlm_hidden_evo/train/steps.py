@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['plan_steps', 'rate_factor', 'Share', 'Loader', 'joined', 'load_ahead']
 
-# %% ../../nbs/train/04_steps.ipynb #99e45956
+# %% ../../nbs/train/04_steps.ipynb #e4139ea5
 import math
 from collections.abc import Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from ..data.examples import Example, Preparer
 from ..data.mixtures import Entry, Mixture, Problem
 from ..errors import InputError
+from ..model.hardware import read_ahead
 from ..model.vlm import VLM
 from .schema import Stage
 
@@ -88,22 +91,11 @@ def joined(shares: Sequence[Share]) -> Share:
         whole.fatal += share.fatal
     return whole
 
-# %% ../../nbs/train/04_steps.ipynb #829fe369
+# %% ../../nbs/train/04_steps.ipynb #c71f11d9
 def load_ahead(
     loader: Loader, samples: Mixture, plan: Sequence[np.ndarray], threads: int
 ) -> Generator[Share, None, None]:
     """A share for each array of indices in `plan`."""
-    pool = ThreadPoolExecutor(threads, "loader")
-
-    def start(step: int) -> list[Future[Share]]:
-        return [
-            pool.submit(loader.load, samples, index) for indices in plan[step : step + 1] for index in indices.tolist()
-        ]
-
-    try:
-        ahead = start(0)
-        for step in range(len(plan)):
-            current, ahead = ahead, start(step + 1)
-            yield joined([future.result() for future in current])
-    finally:
-        pool.shutdown(cancel_futures=True)
+    indices, ahead = (index for step in plan for index in step.tolist()), max(map(len, plan), default=0)
+    with closing(read_ahead(partial(loader.load, samples), indices, ahead, threads)) as shares:
+        yield from (joined(list(islice(shares, len(step)))) for step in plan)
