@@ -52,7 +52,6 @@ class MadeUp(Results):
             column = {"cka": "unbiased", "fourier": "delta_log_amplitude", "alignment": "overlap"}.get(name)
             column = column or {"claims": "value", "attention": "mass"}.get(name, "score")
             tables[name].loc[tables[name].eval(query), column] += amount
-        (folder / "scores.csv").touch()
         vars(self).update(tables=tables, folder=folder)
 
     def runs(self):
@@ -176,20 +175,44 @@ def test_what_a_study_lacks_is_the_reason(tmp_path):
     assert "in place of the language benchmarks" in in_words(table, "scores")
 
 
-def test_benchmarks_count_by_family_and_replace_the_stand_ins(tmp_path):
-    results = MadeUp(tmp_path)
+def with_benchmarks(folder):
+    results = MadeUp(folder)
     families = {"MME": "general", "ChartQA": "ocr-chart", "DocVQA": "ocr-chart", "MMLU": "language"}
     benchmarks = [
         {"variant": variant, "seed": seed, "task": task, "family": family, "score": score}
         for variant, scores in {
             "in-ct": [0.5, 0.9, 0.7, 0.45],
             "lw-at": [0.5] * 4,
-            "base-llm": [np.nan] * 3 + [0.5],
+            "base-llm": [0.5] * 4,
         }.items()
         for (task, family), score in zip(families.items(), scores, strict=True)
         for seed in range(3)
     ]
     results.tables["scores"] = pd.concat([results.tables["scores"], pd.DataFrame(benchmarks)], ignore_index=True)
-    first = findings(results).groupby("claim").first()
-    assert first.loc[["in-ct-leads", "ocr-and-video", "language-kept"], "value"].tolist() == [0.15, 0.3, 0.9]
+    return results
+
+
+def test_benchmarks_count_by_family_and_replace_the_stand_ins(tmp_path):
+    first = findings(with_benchmarks(tmp_path)).groupby("claim").first()
+    assert first.loc[["in-ct-leads", "language-kept"], "value"].tolist() == [0.15, 0.9]
+    assert first.at["ocr-and-video", "reason"] == "the test has no task named video"
     assert first.at["language-kept", "subject"] == "IN-CT"
+
+
+def test_failed_benchmarks_are_named_or_stood_in_for(tmp_path):
+    results = with_benchmarks(tmp_path)
+    scores = results.tables["scores"]
+    scores.loc[scores["task"].isin(["MMLU", "DocVQA"]), "score"] = np.nan
+    first = findings(results).groupby("claim").first()
+    assert first.at["in-ct-leads", "reason"] == "IN-CT has no score on DocVQA"
+    assert first.at["language-kept", "value"] == pytest.approx(0.8, abs=0.005)
+
+
+def test_a_task_with_two_metrics_is_still_one_family(tmp_path):
+    results = MadeUp(tmp_path, [("scores", f"{IN_CT} and task == 'text-heavy'", 0.2)])
+    scores = results.tables["scores"].assign(metric="exact")
+    heavy = scores[is_heavy := scores["task"] == "text-heavy"]
+    parts = [heavy.assign(task=f"text-heavy ({metric})", metric=metric) for metric in ("exact", "anls")]
+    results.tables["scores"] = pd.concat([scores[~is_heavy], *parts], ignore_index=True)
+    first = findings(results).groupby("claim").first()
+    assert first.loc[["in-ct-leads", "ocr-and-video"], "value"].tolist() == pytest.approx([0.05, 0.1], abs=0.005)

@@ -8,6 +8,7 @@ from helpers import assert_close, logits_of, mixed_samples
 
 from vlm_hidden_evo import VLM
 from vlm_hidden_evo.errors import InputError
+from vlm_hidden_evo.interventions import filters
 from vlm_hidden_evo.interventions.branches import branch_sizes, branches_of, shut_gates
 from vlm_hidden_evo.interventions.depth import cut_off, evolving_paths, freeze_visual
 from vlm_hidden_evo.interventions.filters import KINDS, filter_visual, filtered
@@ -125,10 +126,22 @@ def test_the_random_filter_removes_the_same_energy_from_each_picture(grid, kind)
             assert control.allclose(real, atol=1e-3) == (strength == 1 or grid == (1, 1))
 
 
-def test_every_layer_reads_filtered_tokens(vlm):
-    with filter_visual(vlm, "low-pass", 0.5):
-        for visual in traces_of(vlm)[0].visual.values():
-            assert_close(filtered(visual.tokens[:4], (4, 4), "low-pass", 0.5), visual.tokens[:4])
+def test_tokens_are_filtered_where_they_enter_and_the_control_loses_as_much(vlm, monkeypatch):
+    losses, untouched = {None: [], 0: []}, traces_of(vlm)[0].visual
+
+    def noting(tokens, grid, kind, strength, seed):
+        result = filtered(tokens, grid, kind, strength, seed)
+        losses[seed].append(tokens.square().sum() - result.square().sum())
+        return result
+
+    monkeypatch.setattr(filters, "filtered", noting)
+    for seed in (0, None):
+        with filter_visual(vlm, "low-pass", 0.5, seed=seed):
+            found = traces_of(vlm)[0].visual
+    torch.testing.assert_close(*losses.values(), rtol=1e-3, atol=0)
+    for path, visual in found.items():
+        entering = slice(1 if path in evolving_paths(vlm) else None)
+        assert_close(visual.tokens[entering], filtered(untouched[path].tokens[entering], (4, 4), "low-pass", 0.5))
 
 
 @pytest.mark.parametrize(("taker", "donor"), [("in-ct", "lw-at"), ("lw-at", "in-ct"), ("in-ct-isolated", "hybrid")])

@@ -38,6 +38,7 @@ def test_every_run_leaves_its_files(study):
     for paradigm in PARADIGMS:
         names = {path.name for path in (study / paradigm / "seed-0").iterdir()}
         assert names >= expected | {f"{name}.csv" for name in COLUMNS}
+    assert pd.read_csv(study / "findings.csv")["verdict"].tolist() == ["undecided"] * 42
     scores = pd.read_csv(study / "scores.csv")
     assert scores["variant"].tolist() == [name for name in PARADIGMS for _ in range(5)]
     assert (scores["low"] <= scores["score"]).all() and (scores["blind_score"] <= scores["blind_high"]).all()
@@ -50,7 +51,7 @@ def test_the_notebooks_ran_and_show_all_fifteen_figures(study):
             path.read_bytes()[:4] == start for path in figures.values()
         )
     notebooks = [nbformat.read(path, 4) for path in study.glob("notebooks/*.ipynb")]
-    assert len(notebooks) == 22
+    assert len(notebooks) == 23
     for notebook in notebooks:
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         assert any("image/png" in output.get("data", {}) for output in outputs)
@@ -60,7 +61,7 @@ def test_the_notebooks_ran_and_show_all_fifteen_figures(study):
 def test_the_report_is_self_contained(study):
     page = (study / "report.html").read_text(encoding="utf-8")
     sources = re.findall(r'(?:src|href)="(.{0,22})', page)
-    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 21
+    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 27
     assert "<script" not in page
 
 

@@ -20,7 +20,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from .errors import EXPECTED, InputError
 
-# %% ../nbs/study/10_cli.ipynb #fe0317cd
+# %% ../nbs/study/10_cli.ipynb #5b773a98
 app = App(
     name="vlm-evo",
     help="Train, score and probe the ways in which an image can enter a language model.",
@@ -49,7 +49,7 @@ Limit = Annotated[int | None, Parameter(help="Use only the first N questions of 
 OwnParadigm = Annotated[str | None, Parameter(help="`module:Class`, to allow loading a model of your own paradigm.")]
 Out = Annotated[Path, Parameter(help="The folder for the results.")]
 Processes = Annotated[int, Parameter(help="How many processes train together on a node, one for each GPU.")]
-RecipeName = Annotated[str, Parameter(help="`smoke`, `quick`, `paper-0.5b`, ... or a YAML file.")]
+RecipeName = Annotated[str, Parameter(help="`smoke`, `quick`, `full`, `paper-0.5b`, ... or a YAML file.")]
 TrainingData = Annotated[str | None, Parameter(help="A data file, a mixture or a Hub data set, for every stage.")]
 
 # %% ../nbs/study/10_cli.ipynb #38d17a8e
@@ -102,13 +102,13 @@ def job(*, out: Path, name: str) -> None:
 
     run_job(out, name)
 
-# %% ../nbs/study/10_cli.ipynb #95e12fc6
+# %% ../nbs/study/10_cli.ipynb #e305afbe
 @app.command
 def train(
     recipe: RecipeName,
     /,
     *,
-    paradigm: Annotated[str, Parameter(help="in-ct, lw-at, lw-gc, lw-gc-4, hybrid or `module:Class`.")],
+    paradigm: Annotated[str, Parameter(help="in-ct, lw-at, lw-gc, hybrid, a control or `module:Class`.")],
     out: Annotated[
         Path | None, Parameter(help="The folder for the results. Run the same command again to resume.")
     ] = None,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KINDS', 'removed_bins', 'filtered', 'filter_visual']
 
-# %% ../../nbs/interventions/02_filters.ipynb #39c52c33
+# %% ../../nbs/interventions/02_filters.ipynb #4ab1be14
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..data.views import Grid
 from ..errors import InputError, require_known
-from .depth import known_layers
+from .depth import evolving_paths, known_layers
 from ..model.routing import Tap
 from ..model.vlm import VLM
 
@@ -51,13 +51,16 @@ def filtered(tokens: Tensor, grid: Grid, kind: str, strength: float, seed: int |
         shares = _random_shares(power, (power * shares).sum((1, 2)), seed)
     return torch.fft.ifft2(spectrum * (1 - shares).sqrt().float()[..., None], dim=(1, 2)).real.flatten(1, 2)
 
-# %% ../../nbs/interventions/02_filters.ipynb #7c47c6b5
+# %% ../../nbs/interventions/02_filters.ipynb #65bec351
 class _Filter(Tap):
     def __init__(self, vlm: VLM, layers: set[int], kind: str, strength: float, seed: int | None) -> None:
-        self.grid, self.layers, self.how = vlm.paradigm.grid, layers, (kind, strength, seed)
+        self.grid, self.how = vlm.paradigm.grid, (kind, strength, seed)
+        self.layers = {
+            path: sorted(layers)[: 1 if path in evolving_paths(vlm) else None] for path in vlm.paradigm.roles
+        }
 
     def edit_visual(self, layer: int, path: str, tokens: Tensor) -> Tensor:
-        return filtered(tokens, self.grid(path), *self.how) if layer in self.layers else tokens
+        return filtered(tokens, self.grid(path), *self.how) if layer in self.layers[path] else tokens
 
 
 def filter_visual(

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['STAND_IN', 'MEASURED', 'Lacking', 'rows_of', 'mean_of', 'third', 'ScoreEvidence', 'Evidence']
 
-# %% ../../nbs/report/16_evidence.ipynb #8d1a876c
+# %% ../../nbs/report/16_evidence.ipynb #43a8d263
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pandas as pd
 
 from .curve_figures import neighbours
 from .layer_figures import commonest_grids
 from .results import Results, display_name
 
-# %% ../../nbs/report/16_evidence.ipynb #46fd601a
+# %% ../../nbs/report/16_evidence.ipynb #5eec8016
 class Lacking(Exception):
     pass
 
@@ -30,17 +32,24 @@ def rows_of(table: pd.DataFrame, variant: str, what: str, **labels: object) -> p
 
 def mean_of(scores: pd.DataFrame, *families: str, outside: bool = False) -> pd.Series:
     """From [seeds, families] to the mean over some `families`, over those `outside` them, or over all."""
+    if absent := [family for family in families if family not in scores]:
+        raise Lacking(f"the test has no task named {' or '.join(absent)}")
     chosen = scores.loc[:, scores.columns.isin(families) != outside] if families else scores
     if chosen.empty:
-        raise Lacking(f"the test has no task {'other than' if outside else 'named'} {' or '.join(families)}")
+        raise Lacking(f"the test has no task other than {' and '.join(families)}")
     return chosen.mean(axis=1, skipna=False)
+
+
+def _plain_task(table: pd.DataFrame) -> pd.Series:
+    """Without the metric that `Results` appends where a task has several."""
+    return table["task"].combine(table.get("metric", ""), lambda task, metric: task.removesuffix(f" ({metric})"))
 
 
 def third(curves: pd.DataFrame, index: int) -> pd.Series:
     """From [seeds, layers] to the mean over the early (0), middle (1) or late (2) layers."""
     return curves.loc[:, 3 * curves.columns // (curves.columns.max() + 1) == index].mean(axis=1)
 
-# %% ../../nbs/report/16_evidence.ipynb #82741a69
+# %% ../../nbs/report/16_evidence.ipynb #3d4651be
 STAND_IN = "by next-token accuracy on Python's reference, in place of the language benchmarks"
 
 
@@ -50,41 +59,45 @@ class ScoreEvidence:
 
     @cached_property
     def all_scores(self) -> pd.DataFrame:
-        is_scored = all((folder / "scores.csv").exists() for *_, folder in self.results.runs())
-        scores = self.results.all_scores() if is_scored else pd.DataFrame(columns=["task"])
+        scores = self.results.all_scores() if self.results.having("scores") else pd.DataFrame(columns=["task", "score"])
         return scores.reindex(columns=scores.columns.union(["family"]))
 
     def scores(self, variant: str) -> pd.DataFrame:
         """[seeds, families]"""
         scores = self.all_scores[self.all_scores["family"] != "language"]
-        scores = (
-            scores.dropna(subset="family") if scores["family"].notna().any() else scores.assign(family=scores["task"])
+        benchmarks, test = scores.dropna(subset="family"), scores[scores["family"].isna()]
+        own = rows_of(
+            benchmarks if benchmarks["score"].notna().any() else test.assign(family=_plain_task(test)),
+            variant,
+            "scores",
         )
-        own = rows_of(scores, variant, "scores").replace({"family": {"ocr-chart": "text-heavy"}})
-        return own.groupby(["seed", "family"])["score"].mean(skipna=False).unstack()
+        if len(failed := own["task"][own["score"].isna()].unique()):
+            raise Lacking(f"{display_name(variant)} has no score on {', '.join(failed)}")
+        return own.replace({"family": {"ocr-chart": "text-heavy"}}).pivot_table("score", "seed", "family")
 
     def language(self, variant: str) -> pd.Series:
         """The score over the base LLM's. The result's name says if it does not come from the benchmarks."""
-        if len(benchmarks := self.all_scores[self.all_scores["family"] == "language"]):
+        benchmarks = self.all_scores[self.all_scores["family"] == "language"]
+        if len(benchmarks) and benchmarks["score"].notna().all():
             own, base = (rows_of(benchmarks, name, "language scores") for name in (variant, "base-llm"))
-            return (own.groupby("seed")["score"].mean(skipna=False) / base["score"].mean(skipna=False)).rename(None)
-        own = rows_of(self.results.table("language"), variant, "language score").set_index("seed")
+            return (own.groupby("seed")["score"].mean() / base["score"].mean()).rename(None)
+        own = rows_of(self.results.table("language"), variant, "complete language score").set_index("seed")
         return (own["score"] / own["base_score"]).rename(STAND_IN)
 
     def intervened(self, name: str, variant: str, setting: str, amount: float) -> pd.DataFrame:
         """[seeds, tasks]"""
         rows = rows_of(self.results.table(name), variant, f"`{name}` experiment", setting=setting, amount=amount)
-        return rows.pivot_table("score", "seed", "task")
+        return rows.assign(task=_plain_task(rows)).pivot_table("score", "seed", "task")
 
     def last_rise(self, variant: str) -> float:
-        """Of the validation score, since the last validation before the last third of training. A mean over seeds."""
+        """Of the validation score over the last third of training, whose start is interpolated. A mean over seeds."""
         rises = []
         for _, run in rows_of(self.results.table("validation"), variant, "validation scores").groupby("seed"):
             last = run["stage"] == run["stage"].max()
             curve = run["score"].groupby(run["step"].where(last, 0)).mean()
-            if (before := curve[curve.index < 2 * curve.index.max() / 3 + 1][: len(curve) - 1]).empty:
+            if curve.index[0] > math.ceil(start := 2 * curve.index[-1] / 3) or len(curve) < 2:
                 raise Lacking(f"{display_name(variant)} was not validated before the last third of its training")
-            rises.append(curve.iloc[-1] - before.iloc[-1])
+            rises.append(curve.iloc[-1] - np.interp(start, curve.index, curve))
         return sum(rises) / len(rises)
 
 # %% ../../nbs/report/16_evidence.ipynb #108e33d9

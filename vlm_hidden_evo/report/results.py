@@ -132,7 +132,7 @@ BY_LAYER = ("cka", "fourier", "alignment", "attention", "gates")
 def _file(folder: Path, name: str) -> Path:
     return folder / ("log.jsonl" if name == "log" else f"{name}.csv")
 
-# %% ../../nbs/report/01_results.ipynb #3a1f5260
+# %% ../../nbs/report/01_results.ipynb #46f9f32c
 @dataclass(frozen=True)
 class Results:
     folders: str | Path | Sequence[str | Path] | None = None
@@ -162,7 +162,10 @@ class Results:
         """`scores` from every run, or another table from those that have it. Only an `OPTIONAL` one may be in none."""
         if not (runs := self.having(name)) and name in OPTIONAL:
             return pd.DataFrame(columns=["variant", "seed", "stage", "step", "task", "score", "loss"])
-        paths = {run[:2]: _file(run[2], name) for run in (runs if runs and name != "scores" else self.runs())}
+        return self._read(name, runs if runs and name != "scores" else self.runs())
+
+    def _read(self, name: str, runs: list[Run]) -> pd.DataFrame:
+        paths = {run[:2]: _file(run[2], name) for run in runs}
         tables = {
             run: pd.read_json(path, lines=True) if name == "log" else read_table(_existing(path))
             for run, path in paths.items()
@@ -185,7 +188,10 @@ class Results:
             for run, folder in folders.items()
             if (path := folder / "benchmarks" / "scores.csv").is_file()
         }
-        scores = pd.concat([self.table("scores"), *([_stack(suites)] if suites else [])], ignore_index=True)
+        scores = pd.concat(
+            [self._read("scores", self.having("scores") or self.runs()), *([_stack(suites)] if suites else [])],
+            ignore_index=True,
+        )
         return _with_labels(scores)
 
     def costs(self) -> pd.DataFrame:

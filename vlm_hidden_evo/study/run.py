@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAN_FILE', 'dry_run', 'run_study', 'run_job']
 
-# %% ../../nbs/study/09_run.ipynb #893f06dd
+# %% ../../nbs/study/09_run.ipynb #ea736b93
 import json
 import sys
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ from .comparison import OUTPUTS, write_report
 from .notebooks import Kernel, find_notebook, kernel
 from .plan import RECIPE_FILE, models_of, shared_stage1, split_data, write_recipes, write_split
 from .saved_models import require_no_failures
-from .tasks import Task, drop_weights, plan, remaining
+from .tasks import Task, drop_weights, plan, remaining, require_weights
 from ..train.estimate import estimate
 from ..train.inputs import RunData, training_request, try_questions, with_repairs
 from ..train.recipes import variants_of
@@ -125,7 +125,7 @@ def _finish(python: Kernel, out: Path, request: Mapping[str, Any]) -> None:
     write_report(python, [out], out, recipe, published=bool(request["suite"]))
     require_no_failures(Results(out).all_scores())
 
-# %% ../../nbs/study/09_run.ipynb #90c25842
+# %% ../../nbs/study/09_run.ipynb #11685351
 def run_study(
     recipe: Recipe, out: str | Path, *, device: str = "auto", processes: int = 1, slurm: bool = False
 ) -> Path:
@@ -141,6 +141,7 @@ def run_study(
     if (job := _job(out, _request(recipe, data, test))).is_finished():
         return out / "report.html"
     cluster.require_no_jobs(out)
+    require_weights(plan(recipe, {}, out, device, processes), may_be_dropped=not recipe.keep_weights)
     _check_downloads_and_test(recipe, test, split.get("validation", data[""].validation))
 
     with job.running() as outcome:

@@ -92,7 +92,7 @@ def _identity(vlm: VLM, device: torch.device) -> bytes:
     settings = vlm.encoder.config.to_json_string(), vlm.encoder.images.mean, vlm.encoder.images.std
     return repr((fingerprint_weights(vlm.encoder), settings, arithmetic)).encode()
 
-# %% ../../nbs/train/07_features.ipynb #4bcf75b3
+# %% ../../nbs/train/07_features.ipynb #67934aca
 class FrozenEncoder:
     """A copy of the encoder of `vlm`, on `device`, that remembers. No process has to wait for another's misses."""
 
@@ -121,7 +121,7 @@ class FrozenEncoder:
             torch.cuda.Event() if features.is_cuda else None,
         )
         if arrived:
-            arrived.record()
+            arrived.record(torch.cuda.current_stream(features.device))
 
         def write(key: str, values: Tensor) -> None:
             if arrived:  # until then, the copy holds anything

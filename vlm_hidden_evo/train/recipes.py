@@ -110,12 +110,12 @@ def load_recipe(
     merged = _overlay(_read(str(name), Path.cwd()), _resolved(given, Path.cwd()))
     return _validated(_anchor(merged, Path.cwd(), str(merged.get("data_root") or Path.cwd())))
 
-# %% ../../nbs/train/02_recipes.ipynb #201f87d7
+# %% ../../nbs/train/02_recipes.ipynb #d9efde3e
 def variants_of(recipe: Recipe) -> dict[str, Recipe]:
     base, variants = recipe.model_dump(exclude={"variants"}), {"": recipe.model_copy(update={"variants": None})}
     for name, changes in (recipe.variants or {}).items():
         if changes is not None:
-            if fixed := sorted(changes.keys() & Studying.model_fields.keys() - {"paradigms", "seeds"}):
+            if fixed := sorted(changes.keys() & {*Studying.model_fields, "keep_weights"} - {"paradigms", "seeds"}):
                 raise InputError(f"The variant {name} cannot change {fixed[0]}, which is the same for a whole study.")
             variant = _validated(merge(base, changes), f"variant {name}")
             kept = {
