@@ -60,7 +60,9 @@ if __name__ == "__main__":
         if is_finished and not (kept := tables / run.relative_to(study)).exists():
             keep_run(run, kept, with_pictures=seed == 0)
     if study.name == "quick":
-        keep_pictures([path.stem for path in Path("nbs/experiments").glob("*.ipynb") if path.stem not in OF_FULL], study)
+        keep_pictures(
+            [path.stem for path in Path("nbs/experiments").glob("*.ipynb") if path.stem not in OF_FULL], study
+        )
     else:
         for name in ("study.job.json", "study.recipe.yaml"):  # with these, a copy of the tables is a study that goes on
             shutil.copy(study / name, tables)

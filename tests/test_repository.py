@@ -113,3 +113,16 @@ def test_the_wheel_ships_recipes_experiments_and_tables(tmp_path):
     names = {name.removeprefix("vlm_hidden_evo/") for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()}
     shipped = ["recipes/quick.yaml", "paper_scores.csv", "results/quick/hybrid/seed-0/log.jsonl"]
     assert names >= {"py.typed", "model/vlm.py", *map(name_of, EXPERIMENTS), *(f"shipped/{name}" for name in shipped)}
+
+
+def test_links_lead_somewhere():
+    pages = {path: path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+    for path in NOTEBOOKS:
+        pages[path] = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
+    for path, text in pages.items():
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
+            target = (path.parent / name).resolve() if name else path
+            assert target.exists(), f"{path.name} links to {name}"
+            headings = re.findall(r"^#+ (.*)", pages.get(target, ""), re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            assert anchor in anchors | {""}, f"{path.name} links to {name}#{anchor}"
