@@ -18,5 +18,5 @@ bad_rows: skip
 most_bad_share: 0.02 # more than that is a download that went wrong
 strategy: zero2
 activation_checkpointing: true
-micro_batch_tokens: 8192
+micro_batch_tokens: 16384 # about the longest sample; with fewer, a fast GPU waits for the CPU
 slurm: {time: "24:00:00", cpus-per-gpu: 8, mem-per-gpu: 96G}
