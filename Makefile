@@ -4,8 +4,10 @@ BIN := .venv/bin
 READY := .venv/.ready
 # Tiny models gain nothing from threads, and two workers that both use them slow each other down.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# An experiment that is run in JupyterLab writes beside itself.
+NOT_RUNS := --skip-folder-re '^[_.]|^runs$$'
 
-.PHONY: setup study test test-slow test-cuda lint export outputs
+.PHONY: setup study test test-slow test-cuda lint export outputs docs
 
 setup: $(READY)
 
@@ -35,8 +37,13 @@ test-cuda: $(READY)
 # After editing a notebook.
 export: $(READY)
 	$(BIN)/ruff format .
-	$(BIN)/nbdev-export
+	$(BIN)/nbdev-export $(NOT_RUNS)
 
 # Refresh the stored outputs of the library notebooks, or of those in NBS.
 outputs: $(READY)
 	$(BIN)/python scripts/refresh_outputs.py $(NBS)
+
+# The notebooks as a site, in _docs. Without the check, nbdev would install Quarto for the whole machine.
+docs: $(READY)
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto: https://quarto.org/docs/get-started/"; exit 1; }
+	$(BIN)/nbdev-docs $(NOT_RUNS)

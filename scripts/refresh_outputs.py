@@ -10,14 +10,12 @@ from vlm_hidden_evo.study.notebooks import kernel
 
 
 def copy_outputs(executed: Path, notebook: Path) -> None:
-    """Give `notebook` the outputs of its `executed` copy, less progress bars and papermill's own cell."""
+    """Give `notebook` the outputs of its `executed` copy, less progress bars."""
     stored = nbformat.read(notebook, as_version=4)
-    ran = [
-        cell for cell in nbformat.read(executed, as_version=4).cells if "injected-parameters" not in cell.metadata.tags
-    ]
-    for cell, source in zip(stored.cells, ran, strict=True):
+    ran = {cell.id: cell.get("outputs") for cell in nbformat.read(executed, as_version=4).cells}
+    for cell in stored.cells:
         if cell.cell_type == "code":
-            cell.outputs = [output for output in source.outputs if output.get("name") != "stderr"]
+            cell.outputs = [output for output in ran.get(cell.id, []) if output.get("name") != "stderr"]
             for output in cell.outputs:
                 if output.output_type == "execute_result":
                     output.execution_count = None
@@ -28,7 +26,7 @@ if __name__ == "__main__":
     library = [
         path
         for path in sorted(Path("nbs").glob("**/[!.]*.ipynb"))
-        if path.parent.name not in ("experiments", ".ipynb_checkpoints")
+        if not {"experiments", "runs", ".ipynb_checkpoints"} & set(path.parts)
     ]
     with TemporaryDirectory() as scratch, kernel() as python:
         for notebook in [Path(name) for name in sys.argv[1:]] or library:

@@ -11,9 +11,8 @@ import torch
 from PIL import Image
 
 from vlm_hidden_evo.data.samples import Media, Sample, conversation
-from vlm_hidden_evo.train.engines import Engine, thaw
+from vlm_hidden_evo.train.engines import lone_engine
 from vlm_hidden_evo.train.recipes import load_recipe
-from vlm_hidden_evo.train.team import join
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -115,9 +114,7 @@ def write_video(name, times, rotation=0):
 
 def engine_for(vlm, *changes):
     """For stage 2 of the smoke recipe."""
-    recipe = load_recipe("smoke", changes)
-    thaw(vlm, recipe.stage2, 2, recipe.activation_checkpointing)
-    return Engine(join(recipe, vlm.device.type, Path("unused")), vlm, recipe.stage2)
+    return lone_engine(vlm, load_recipe("smoke", changes))
 
 
 def gradients_of(engine, examples):

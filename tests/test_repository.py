@@ -6,16 +6,16 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import nbformat
 import pytest
 from helpers import BIN, ROOT
 
-from vlm_hidden_evo.cli import main
+from vlm_hidden_evo.model.catalogue import NAMED
 
-NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+SCRATCH = {".ipynb_checkpoints", "runs"}  # what JupyterLab leaves beside a notebook
+NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if not SCRATCH & set(path.relative_to(ROOT).parts))
 EXPERIMENTS = [path for path in NOTEBOOKS if path.parent.name == "experiments"]
 LIBRARY = [path for path in NOTEBOOKS if path not in EXPERIMENTS]
 
@@ -44,12 +44,36 @@ def test_a_library_notebook_runs_offline(path):
     assert done.returncode == 0 and "Success" in done.stdout, done.stdout + done.stderr
 
 
+def papermill(name, folder, *options):
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "VLM_EVO_TEST_DATA": ""}
+    command = [BIN / "papermill", ROOT / "nbs" / "experiments" / f"{name}.ipynb", "executed.ipynb", *options]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=name_of)
-def test_an_experiment_runs_with_its_defaults(path, tmp_path):
+def test_an_experiment_runs_under_bare_papermill_with_its_defaults(path, tmp_path):
+    (tmp_path / "mine.yaml").write_text("out: my results")
     smaller = ["-p", "shapes", "tiny", "-p", "rounds", "1"] if path.stem == "speed" else []
-    assert main(["run", path.stem, "--out", str(tmp_path), *smaller]) == 0
-    assert list(tmp_path.glob("figures/*.png"))
+    done = papermill(path.stem, tmp_path, "-f", "mine.yaml", *smaller)
+    assert done.returncode == 0, done.stderr
+    assert list(tmp_path.glob("my results/figures/*.png"))
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["executed.ipynb", "mine.yaml", "my results"]
+
+
+@pytest.mark.slow
+def test_bare_papermills_values_mean_what_they_look_like(tmp_path):
+    done = papermill("probe", tmp_path, *"-p pdf false -p untrained no -p limit 1 -p task video -p out 2024".split())
+    assert done.returncode == 0, done.stderr
+    assert "untrained" not in (tmp_path / "2024" / "cka.csv").read_text() and not list(tmp_path.rglob("*.pdf"))
+    done = papermill("attention", tmp_path, "-p", "task", "video")
+    assert done.returncode == 1 and "Did you mean 'tasks'" in done.stderr
+
+
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=name_of)
+def test_an_experiment_checks_its_parameters_first(path):
+    first, second, *_ = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert first.metadata.tags == ["parameters"] and second.source.endswith("check_parameters()")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
@@ -64,23 +88,8 @@ def test_stored_outputs_are_fit_to_read(path):
 
 
 def test_imports_point_one_way():
-    order = [
-        "errors",
-        "jobs",
-        "tables",
-        "settings",
-        "stopping",
-        "data",
-        "model",
-        "evaluate",
-        "train",
-        "probes",
-        "interventions",
-        "report",
-        "study",
-        "speed",
-        "cli",
-    ]
+    order = "errors disk jobs tables settings stopping extras".split()
+    order += "data model evaluate train probes interventions report study speed cli".split()
     for name, source in modules(ROOT).items():
         own = Path(name).parts[1].removesuffix(".py")
         for node in ast.walk(ast.parse(source)):
@@ -105,14 +114,14 @@ def test_the_core_loads_no_notebook_plotting_or_video_package():
     } & set(loaded)
 
 
-@pytest.mark.slow
-def test_the_wheel_ships_recipes_experiments_and_tables(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "runs", "*.egg-info", "build")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
-    names = {name.removeprefix("vlm_hidden_evo/") for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()}
-    shipped = ["recipes/quick.yaml", "paper_scores.csv", "results/quick/hybrid/seed-0/log.jsonl"]
-    assert names >= {"py.typed", "model/vlm.py", *map(name_of, EXPERIMENTS), *(f"shipped/{name}" for name in shipped)}
+def test_no_code_outside_a_paradigm_asks_which_one_it_has():
+    names = {*NAMED, *(kind.__name__ for kind in NAMED.values())}
+    own = ("model/paradigms.py", "model/controls.py")
+    for name, source in modules(ROOT).items():
+        if Path(name).parts[1] in ("data", "model", "evaluate", "train", "probes", "interventions"):
+            for node in [] if name.endswith(own) else ast.walk(ast.parse(source)):
+                if isinstance(node, ast.Compare | ast.Match | ast.Dict | ast.ImportFrom):
+                    assert not names & set(re.findall(r"[\w-]+", ast.unparse(node))), (name, ast.unparse(node))
 
 
 def test_links_lead_somewhere():

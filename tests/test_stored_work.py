@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, assert_close, log_of, logits_of, mixed_samples
@@ -11,6 +13,7 @@ from vlm_hidden_evo import VLM
 from vlm_hidden_evo.errors import InputError
 from vlm_hidden_evo.probes.close_ups import load_close_ups
 from vlm_hidden_evo.probes.result import COLUMNS
+from vlm_hidden_evo.report.fairness import require_fair
 from vlm_hidden_evo.report.findings import findings
 from vlm_hidden_evo.report.results import Results
 from vlm_hidden_evo.study.saved_models import score_model
@@ -60,3 +63,42 @@ def test_a_newer_a_foreign_or_a_damaged_model_is_refused(name, change, message, 
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(InputError, match=message):
         VLM.from_pretrained(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("manifest.json", lambda text: text.replace("{", '{"format_version": 2,', 1), "Upgrade"),
+        ("eval.job.json", lambda text: text.replace("{", '{"format_version": 2,', 1), "Upgrade"),
+        ("manifest.json", lambda text: text[:100], "damaged"),
+        ("manifest.json", lambda text: "[]", "damaged"),
+        ("eval.job.json", lambda text: text[:100], "damaged"),
+        ("log.jsonl", lambda text: text[:-20], "damaged"),
+        ("scores.csv", lambda text: "", "Cannot read the table"),
+        ("scores.csv", lambda text: text.replace(",", ";"), "no column `task`"),
+        ("cka.csv", lambda text: text + "all,text,text,0,0,high\n", "no column `cka` of numbers"),
+    ],
+)
+def test_newer_or_damaged_results_are_refused_by_name(name, change, message, tmp_path):
+    path = shutil.copytree(STORED / "run", tmp_path / "run") / name
+    path.write_text(change(path.read_text()))
+    with pytest.raises(InputError, match=message) as caught:
+        require_fair(results := Results(path.parent))
+        for table in ("scores", "log", "cka"):
+            results.table(table)
+    assert name in str(caught.value)
+
+
+def test_nothing_stored_is_unpickled(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "sprung",)
+
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+    names = np.load(run / "close_ups.npz").files
+    np.savez(run / "close_ups.npz", **dict.fromkeys(names, np.array([Trap()])))
+    torch.save(Trap(), run / "model" / "model.safetensors")
+    for load in (load_close_ups, VLM.from_pretrained):
+        with pytest.raises(InputError, match="damaged"):
+            load(run)
+    assert not (tmp_path / "sprung").exists()

@@ -106,7 +106,8 @@ def test_a_study_on_a_file_holds_images_out_and_goes_on_after_a_failure(tmp_path
 
 def test_bad_input_inside_a_notebook_is_status_2(tmp_path, capsys):
     assert main(["run", "cka", "--out", str(tmp_path), "-p", "task", "vidoe"]) == 2
-    assert "Did you mean 'video'" in capsys.readouterr().err
+    error, kept = capsys.readouterr().err, tmp_path / "cka.unfinished.ipynb"
+    assert "Did you mean 'video'" in error and str(kept) in error and kept.exists()
     assert main(["run", "cka", "--out", str(tmp_path), "-p", "task", "video"]) == 0
     assert (tmp_path / "figures" / "cka-figure-3.png").exists()
 

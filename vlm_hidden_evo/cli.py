@@ -20,13 +20,14 @@ from cyclopts import App, CycloptsError, Parameter
 
 from .errors import EXPECTED, InputError
 
-# %% ../nbs/study/10_cli.ipynb #5b773a98
+# %% ../nbs/study/10_cli.ipynb #fafffdde
 app = App(
     name="vlm-evo",
     help="Train, score and probe the ways in which an image can enter a language model.",
     version=lambda: version("vlm_hidden_evo"),
     default_parameter=Parameter(negative=()),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 Many = Parameter(consume_multiple=True)
 Changes = Annotated[list[str] | None, Many, Parameter(name="--set", help="Changes to the recipe, as KEY=VALUE.")]
@@ -219,7 +220,7 @@ def evaluate(
     )
     saved_models.require_no_failures(scores)
 
-# %% ../nbs/study/10_cli.ipynb #2a1eb634
+# %% ../nbs/study/10_cli.ipynb #78ef7c37
 @app.command
 def compare(
     *folders: Annotated[Path, Parameter(help="Studies, or runs that were scored or probed.")],
@@ -237,7 +238,7 @@ def compare(
 
     print(compare(folders, out, allow or (), published))
 
-
+# %% ../nbs/study/10_cli.ipynb #0336f0bd
 @app.command
 def probe(
     model: AnyModel,
@@ -314,10 +315,13 @@ def run(
 
     print(run_notebook(notebook, out, dict(parameters or [])))
 
-# %% ../nbs/study/10_cli.ipynb #150fed39
+# %% ../nbs/study/10_cli.ipynb #e02d64a1
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         app(arguments, exit_on_error=False, print_error=False)
+    except KeyboardInterrupt:
+        print("vlm-evo: Stopped. Run the same command again to go on.", file=sys.stderr)
+        return 1
     except (CycloptsError, *EXPECTED) as error:
         print(f"vlm-evo: {error}", file=sys.stderr)
         return 2 if isinstance(error, CycloptsError | InputError) else 1

@@ -6,7 +6,7 @@
 __all__ = ['PART_KINDS', 'ROLES', 'MARKING_KEYS', 'MOST_MEDIA', 'fields_of', 'text_of', 'media_of', 'listed', 'parse_row',
            'write_llava']
 
-# %% ../../nbs/data/03_records.ipynb #33d3bb67
+# %% ../../nbs/data/03_records.ipynb #86807f4d
 import base64
 import json
 import math
@@ -22,6 +22,7 @@ from typing import Any
 
 from .marking import ALIASES, gather, letter_of, marking_of, with_options
 from .samples import UNMARKED, Kind, Marking, Media, Sample, check_file_size, conversation
+from ..disk import writing
 from ..errors import InputError, unknown
 
 # %% ../../nbs/data/03_records.ipynb #45b84d94
@@ -220,11 +221,11 @@ def parse_row(fields: dict[str, Any], number: int, root: str) -> Sample:
     task = text_of(str(fields.get("task", ""))).strip() or "all"
     return Sample(text_of(str(fields.get("id", number))), conversation(messages, *media), task, _marking(fields))
 
-# %% ../../nbs/data/03_records.ipynb #cfd2bdf2
+# %% ../../nbs/data/03_records.ipynb #bbb02f33
 def write_llava(samples: Iterable[Sample], path: Path) -> None:
     """Write samples as JSON Lines."""
     speakers = {"system": "system", "user": "human", "assistant": "gpt"}
-    with path.open("w", encoding="utf-8") as file:
+    with writing(path) as partial, partial.open("w", encoding="utf-8") as file:
         for sample in samples:
             row: dict[str, Any] = {"id": sample.id, "task": sample.task, "conversations": []}
             row |= {

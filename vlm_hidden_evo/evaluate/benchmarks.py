@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['SHIPPED', 'SUITES', 'benchmarks', 'paper_scores', 'require_lmms']
 
-# %% ../../nbs/evaluate/08_benchmarks.ipynb #cf833a9f
+# %% ../../nbs/evaluate/08_benchmarks.ipynb #e261a3c9
 from importlib.resources import files
-from importlib.util import find_spec
 from pathlib import Path
 
 import pandas as pd
 
-from ..errors import InputError, require_known
+from ..errors import require_known
+from ..extras import require_extra
 
-# %% ../../nbs/evaluate/08_benchmarks.ipynb #2eb0dbac
+# %% ../../nbs/evaluate/08_benchmarks.ipynb #f804aed3
 SHIPPED = Path(str(files("vlm_hidden_evo.shipped")))
 SUITES = ("single-image", "multi-image", "video", "language", "paper")
 
@@ -31,5 +31,4 @@ def paper_scores() -> pd.DataFrame:
 
 
 def require_lmms() -> None:
-    if find_spec("lmms_eval") is None:
-        raise InputError("The suites need lmms-eval. In this project's folder, run: pip install '.[lmms]'")
+    require_extra("lmms", "A suite", module="lmms_eval")

@@ -6,7 +6,6 @@
 __all__ = ['paragraphs', 'prose_accuracy']
 
 # %% ../../nbs/evaluate/10_prose.ipynb #cac070df
-from dataclasses import replace
 from pydoc_data.topics import topics
 
 import torch
@@ -24,7 +23,7 @@ def paragraphs(count: int = 64) -> list[str]:
     distinct = list(dict.fromkeys(prose))
     return distinct[:: max(len(distinct) // count, 1)][:count]
 
-# %% ../../nbs/evaluate/10_prose.ipynb #5759aa03
+# %% ../../nbs/evaluate/10_prose.ipynb #80e27bcd
 @torch.no_grad()
 def prose_accuracy(vlm: VLM, texts: list[str]) -> tuple[float, int]:
     """The share of tokens that were foreseen, and their number."""
@@ -32,9 +31,8 @@ def prose_accuracy(vlm: VLM, texts: list[str]) -> tuple[float, int]:
         (Example.blank(tokens[:1]).followed_by(tokens[1:]) for tokens in map(vlm.prompter.plain, texts)),
         [],
     )
-    nothing = torch.zeros(0, 3, *[vlm.encoder.images.size] * 2, dtype=torch.uint8)
     with vlm.unchanging():
         for batch in batched_by_cost(examples, lambda example: example.length, budget=1024):
-            rows, targets = (pack := replace(vlm.pack(batch), pixels=nothing)).targets()
+            rows, targets = (pack := vlm.pack(batch)).targets()
             hits.append(vlm(pack, rows).argmax(-1).cpu() == targets)
     return torch.cat(hits).double().mean().item(), sum(map(len, hits))

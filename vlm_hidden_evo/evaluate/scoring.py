@@ -6,7 +6,7 @@
 __all__ = ['prompt_of', 'prompts_of', 'answer_in_batches', 'answers_to', 'losses_in_batches', 'blinded', 'answer_sheet',
            'summarise', 'Evaluation', 'room_for_answers', 'evaluate']
 
-# %% ../../nbs/evaluate/05_scoring.ipynb #14950f91
+# %% ../../nbs/evaluate/05_scoring.ipynb #b467ef63
 import math
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -23,12 +23,12 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 from ..data.examples import batched_by_cost
+from ..data.reading import read_ahead, reading_threads
 from ..data.samples import Media, Sample
 from ..data.sources import Data, load_samples, select_questions
 from ..errors import InputError, require_known
 from .intervals import interval
 from .metrics import METRICS, score
-from ..model.hardware import read_ahead, reading_threads
 from ..model.naming import Model
 from ..model.vlm import VLM
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'identify_tasks', 'task_manager', 'run_suite']
 
-# %% ../../nbs/evaluate/09_suites.ipynb #23a3ce97
+# %% ../../nbs/evaluate/09_suites.ipynb #e3266d31
 import json
 import math
 import os
@@ -22,10 +22,11 @@ import pandas as pd
 from huggingface_hub.constants import HF_HOME
 from PIL import ImageFile
 
+from ..disk import read_json, write_json
 from ..errors import InputError, StoppedError
 from .benchmarks import benchmarks
 from .intervals import interval, wide_interval
-from ..jobs import fingerprint, write_json
+from ..jobs import fingerprint
 from ..model.naming import Model
 
 # %% ../../nbs/evaluate/09_suites.ipynb #5e01c8a2
@@ -77,7 +78,7 @@ def _column(row: Any, results: dict[str, Any], images: dict[tuple[str, int], str
         "status": "partial" if is_partial else "complete",
     }
 
-# %% ../../nbs/evaluate/09_suites.ipynb #97a62bc0
+# %% ../../nbs/evaluate/09_suites.ipynb #9c9600c0
 def _run_task(model: Model, manager: Any, task: str, limit: int | None, folder: Path) -> dict[str, Any]:
     from lmms_eval.evaluator import simple_evaluate
 
@@ -109,7 +110,7 @@ def _run_task(model: Model, manager: Any, task: str, limit: int | None, folder: 
         "predictions": json.loads(json.dumps(answers, default=str)),
     }
 
-
+# %% ../../nbs/evaluate/09_suites.ipynb #44999dd5
 def _outcomes(
     load: Callable[[], Model], suite: str, limit: int | None, folder: Path, task_folder: str | Path | None
 ) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -139,7 +140,7 @@ def _outcomes(
                 )
                 continue
             write_json(path, outcome)
-        yield task, json.loads(path.read_text(encoding="utf-8"))
+        yield task, read_json(path, "paradigm", "columns")
 
 # %% ../../nbs/evaluate/09_suites.ipynb #36fbd310
 COLUMNS = ["task", "metric", "score", "low", "high", "n", "status", "note", "family", "lmms_task", "paradigm"]

@@ -68,7 +68,7 @@ def _attend_and_mix(parts: dict[str, Any], hidden: Tensor) -> Tensor:
     hidden = hidden + parts["self_attn"](parts["layer_norm1"](hidden))[0]
     return hidden + parts["mlp"](parts["layer_norm2"](hidden))
 
-# %% ../../nbs/model/11_encoder.ipynb #4150ccdd
+# %% ../../nbs/model/11_encoder.ipynb #f13f1bcc
 class Encoder(nn.Module):
     """The part of a Hugging Face vision tower that makes Z."""
 
@@ -94,7 +94,7 @@ class Encoder(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         count = len(pixels)
         if count == 0:  # towers fail on an empty batch, and a trainable one must run to get its zero gradient
-            pixels = pixels.new_zeros(1, *pixels.shape[1:])
+            pixels = pixels.new_zeros(1, 3, self.images.size, self.images.size)
         with full_float32():
             hidden = self.first_norm(self._embed(self.images.normalise(pixels))).contiguous()  # it comes transposed
         for block in self.blocks:

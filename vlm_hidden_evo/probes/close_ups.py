@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CLOSE_UPS', 'logit_lens', 'CloseUp', 'close_ups_of', 'save_close_ups', 'load_close_ups']
 
-# %% ../../nbs/probes/08_close_ups.ipynb #aa0ff6fa
+# %% ../../nbs/probes/08_close_ups.ipynb #ff5357c7
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from ..data.samples import Sample
+from ..disk import writing
 from ..errors import InputError
 from ..model.naming import Model
 from ..model.vlm import VLM
@@ -81,13 +82,14 @@ def close_ups_of(vlm: Model, question: Sample, answer: list[int], trace: Trace, 
             views = spelled(ids), probabilities.numpy(), attention[..., square.places].unflatten(2, square.grid).numpy()
             yield CloseUp(*about, visual.layers, np.asarray(picture), *views)
 
-# %% ../../nbs/probes/08_close_ups.ipynb #87de1fbb
+# %% ../../nbs/probes/08_close_ups.ipynb #956b3fee
 CLOSE_UPS = "close_ups.npz"
 
 
 def save_close_ups(close_ups: Sequence[CloseUp], folder: Path) -> None:
     arrays = {f"{index}.{name}": value for index, each in enumerate(close_ups) for name, value in vars(each).items()}
-    np.savez_compressed(folder / CLOSE_UPS, **arrays)
+    with writing(folder / CLOSE_UPS) as partial, partial.open("wb") as file:
+        np.savez_compressed(file, **arrays)
 
 
 def load_close_ups(folder: Path) -> list[CloseUp]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VISUAL', 'Watcher', 'watching', 'with_answer', 'trace_stock']
 
-# %% ../../nbs/probes/04_stock_capture.ipynb #8a9865e5
+# %% ../../nbs/probes/04_stock_capture.ipynb #4a4e6137
 import inspect
 import re
 from collections.abc import Iterator
@@ -23,7 +23,8 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ..errors import InputError
 from ..model.slots import Segment
-from ..model.stock import StockPrompt, StockVLM, per_token
+from ..model.stock import StockVLM
+from ..model.stock_inputs import StockPrompt, per_token
 from .attention_mass import Reading, read_attention
 from .capture import Square, Trace, VisualTrace, stacked
 from .families import Prompted, Run, family_of

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STAND_IN', 'MEASURED', 'Lacking', 'rows_of', 'mean_of', 'third', 'ScoreEvidence', 'Evidence']
 
-# %% ../../nbs/report/16_evidence.ipynb #43a8d263
+# %% ../../nbs/report/16_evidence.ipynb #d0ddf121
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,11 +13,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from ..probes.claims import third_of
 from .curve_figures import neighbours
 from .layer_figures import commonest_grids
 from .results import Results, display_name
 
-# %% ../../nbs/report/16_evidence.ipynb #5eec8016
+# %% ../../nbs/report/16_evidence.ipynb #70cc8115
 class Lacking(Exception):
     pass
 
@@ -47,7 +48,7 @@ def _plain_task(table: pd.DataFrame) -> pd.Series:
 
 def third(curves: pd.DataFrame, index: int) -> pd.Series:
     """From [seeds, layers] to the mean over the early (0), middle (1) or late (2) layers."""
-    return curves.loc[:, 3 * curves.columns // (curves.columns.max() + 1) == index].mean(axis=1)
+    return curves.loc[:, third_of(curves.columns, last=curves.columns.max()) == index].mean(axis=1)
 
 # %% ../../nbs/report/16_evidence.ipynb #3d4651be
 STAND_IN = "by next-token accuracy on Python's reference, in place of the language benchmarks"

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['SETTINGS', 'ROWS_SEEN', 'FOLLOWS', 'facts_of', 'scored_on', 'declared_by', 'unfair', 'require_fair', 'probed_unlike']
 
-# %% ../../nbs/report/11_fairness.ipynb #503f8ebd
-import json
+# %% ../../nbs/report/11_fairness.ipynb #7806d19c
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import combinations
@@ -16,11 +15,13 @@ from typing import Any
 import pandas as pd
 
 from ..errors import InputError, require_known
+from ..jobs import request_of
 from .results import Results
 from ..settings import read_yaml
 from ..train.inputs import first_changed_row, read_row_marks
+from ..train.manifest import read_manifest
 
-# %% ../../nbs/report/11_fairness.ipynb #0643f888
+# %% ../../nbs/report/11_fairness.ipynb #d26aa1d5
 SETTINGS = (
     "batch_size",
     "connector_lr",
@@ -33,7 +34,7 @@ SETTINGS = (
 
 
 def facts_of(folder: Path) -> dict[str, Any]:
-    manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
+    manifest = read_manifest(folder)
     recipe, weights = manifest["recipe"], manifest["starting_weights"]
     facts = {"llm": weights["llm"], "vision": weights["encoder"], "precision": manifest["precision"]}
     facts["init"] = (manifest.get("init") or {}).get("model.safetensors")  # its history is not in this manifest
@@ -56,11 +57,10 @@ def facts_of(folder: Path) -> dict[str, Any]:
 
 
 def scored_on(folder: Path) -> dict[str, Any]:
-    record = folder / "eval.job.json"
-    request = json.loads(record.read_text(encoding="utf-8"))["request"] if record.exists() else {}
+    request = request_of("eval", folder)
     keys = ["data", "marking", "limit", "max_new_tokens", "metric", "suite", *["paths"] * ("paths" in request)]
-    if request and (path := folder / "manifest.json").exists():
-        if json.loads(path.read_text(encoding="utf-8")).get("model") not in (None, request["model"]):
+    if request and (manifest := read_manifest(folder)):
+        if manifest.get("model") not in (None, request["model"]):
             raise InputError(f"The scores in {folder} are of another model than the one that was trained there.")
         keys.append("precision")
     return {f"test.{key}": request.get(key) for key in keys if request}
@@ -141,11 +141,10 @@ def require_fair(results: Results, allow: Sequence[str] = ()) -> str:
     others = f"{len(runs) - len(trained)} model(s) have no manifest, and are only a point of reference."
     return " ".join(lines * (len(trained) > 1) + [others] * (len(trained) < len(runs))) or "There is only one run."
 
-# %% ../../nbs/report/11_fairness.ipynb #8fb20dc7
+# %% ../../nbs/report/11_fairness.ipynb #72563358
 def probed_unlike(results: Results) -> str:
     """A sentence that names the settings in which the runs' probes differ, if they do."""
-    records = [path for *_, folder in results.runs() if (path := folder / "probe.job.json").is_file()]
-    requests = [json.loads(path.read_text(encoding="utf-8"))["request"] for path in records]
+    requests = [request for *_, folder in results.runs() if (request := request_of("probe", folder))]
     keys = ("data", "limit", "max_new_tokens", "precision", "max_pixels", "video_frames")
     unlike = ", ".join(key for key in keys if len({request.get(key) for request in requests}) > 1)
     return unlike and f"These runs were not probed alike. They differ in: {unlike}."

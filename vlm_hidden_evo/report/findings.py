@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOOKS', 'judge', 'findings', 'in_words', 'findings_figure']
 
-# %% ../../nbs/report/18_findings.ipynb #8f72597b
+# %% ../../nbs/report/18_findings.ipynb #74ad3ecc
 import math
 from collections.abc import Iterator
 from textwrap import fill
@@ -15,12 +15,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..evaluate.intervals import paired_interval
+from ..probes.claims import verdict_on
 from .claims import CLAIMS, Claim, all_claims
 from .evidence import STAND_IN, Evidence, Lacking
 from .results import Results, display_name
 from .style import legend_below, panels, styled
 
-# %% ../../nbs/report/18_findings.ipynb #8363b963
+# %% ../../nbs/report/18_findings.ipynb #835064bf
 def _obstacles(claim: Claim, evidence: Evidence, seeds: int) -> Iterator[str]:
     if seeds < 3:
         yield f"an interval needs three seeds, and there {'is' if seeds == 1 else 'are'} {seeds}"
@@ -47,7 +48,7 @@ def judge(claim: Claim, evidence: Evidence) -> dict[str, Any]:
         "claim": claim.name,
         "subject": claim.subject + f", {STAND_IN}" * (values.name == STAND_IN),
         **{"value": value, "low": low, "high": high, "threshold": claim.threshold, "seeds": len(values)},
-        "verdict": "undecided" if obstacles else "holds" if low > claim.threshold else "fails",
+        "verdict": "undecided" if obstacles else verdict_on(low, high, claim.threshold),
         "reason": "; ".join(obstacles),
     }
 

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['OURS', 'PUBLISHED', 'CELL', 'ROW', 'our_cells', 'published_cells', 'Table', 'marked', 'recipe_table', 'paper_tables']
 
-# %% ../../nbs/report/13_paper_tables.ipynb #7a929a7d
-import json
+# %% ../../nbs/report/13_paper_tables.ipynb #efafe37e
 from dataclasses import dataclass
 
 import pandas as pd
@@ -14,6 +13,7 @@ import pandas as pd
 from ..evaluate.benchmarks import benchmarks, paper_scores
 from .fairness import declared_by
 from .results import Results, display_name
+from ..train.manifest import read_manifest
 
 # %% ../../nbs/report/13_paper_tables.ipynb #f0d9b29f
 OURS, PUBLISHED = "ours", "the paper's"
@@ -97,30 +97,27 @@ def _summary(language: pd.DataFrame) -> pd.DataFrame:
         score=("score", lambda values: values.mean(skipna=False)), status=("status", "max"), seeds=("seeds", "min")
     ).reset_index()
 
-# %% ../../nbs/report/13_paper_tables.ipynb #067df248
+# %% ../../nbs/report/13_paper_tables.ipynb #15500027
 def recipe_table(results: Results) -> pd.DataFrame:
     columns = {}
     for variant, _, folder in results.runs():
-        if (path := folder / "manifest.json").exists():
-            manifest = json.loads(path.read_text(encoding="utf-8"))
-            for stage in [stage for stage in ("stage1", "stage2") if stage in manifest]:
-                recipe, own, name = manifest["recipe"], manifest["recipe"][stage], variant.partition("+")[2] or "base"
-                rates = {
-                    f"{part} rate": own[f"{part.lower()}_lr"] or "frozen" for part in ("encoder", "connector", "LLM")
-                }
-                columns[f"{name}, stage {stage[-1]}"] = {
-                    "LLM": recipe["llm"],
-                    "encoder": recipe["vision"],
-                    "pipeline": recipe.get("pipeline", "square") if stage == "stage2" else "square",
-                    **{key: manifest[stage][key] for key in ("samples", "steps")},
-                    **{key.replace("_", " "): own[key] for key in ("batch_size", "warmup", "weight_decay")},
-                    **rates,
-                    "optimiser, schedule": "AdamW, cosine",
-                    "precision": manifest["precision"],
-                }
+        manifest = read_manifest(folder)
+        for stage in [stage for stage in ("stage1", "stage2") if stage in manifest]:
+            recipe, own, name = manifest["recipe"], manifest["recipe"][stage], variant.partition("+")[2] or "base"
+            rates = {f"{part} rate": own[f"{part.lower()}_lr"] or "frozen" for part in ("encoder", "connector", "LLM")}
+            columns[f"{name}, stage {stage[-1]}"] = {
+                "LLM": recipe["llm"],
+                "encoder": recipe["vision"],
+                "pipeline": recipe.get("pipeline", "square") if stage == "stage2" else "square",
+                **{key: manifest[stage][key] for key in ("samples", "steps")},
+                **{key.replace("_", " "): own[key] for key in ("batch_size", "warmup", "weight_decay")},
+                **rates,
+                "optimiser, schedule": "AdamW, cosine",
+                "precision": manifest["precision"],
+            }
     return pd.DataFrame(columns).astype(str).rename_axis("setting").reset_index()
 
-
+# %% ../../nbs/report/13_paper_tables.ipynb #6aba714f
 def paper_tables(results: Results, published: bool = False) -> list[Table]:
     """Tables 1 to 9. One that the results have nothing for has no rows."""
     cells = pd.concat([our_cells(results), *[published_cells()] * published], ignore_index=True)

@@ -6,10 +6,11 @@
 __all__ = ['COLOURS', 'TOKEN_COLOURS', 'STYLE', 'Arguments', 'OTHER_COLOURS', 'styled', 'colours', 'panels', 'curve',
            'legend_below', 'save']
 
-# %% ../../nbs/report/02_style.ipynb #c519f1e3
+# %% ../../nbs/report/02_style.ipynb #f2907655
 import math
 from collections.abc import Callable, Iterable
 from functools import wraps
+from io import BytesIO
 from itertools import cycle
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -22,7 +23,9 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-# %% ../../nbs/report/02_style.ipynb #96e81a6c
+from ..disk import write_whole
+
+# %% ../../nbs/report/02_style.ipynb #c5d1716b
 COLOURS = {"in-ct": "#0072B2", "lw-at": "#E69F00", "lw-gc": "#009E73", "lw-gc-4": "#56B4E9", "hybrid": "#CC79A7"}
 TOKEN_COLOURS = {"image": "#D55E00", "text": "#0072B2", "system": "#777777"}
 STYLE: Any = {
@@ -46,7 +49,7 @@ def styled(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:
 
     return in_style
 
-
+# %% ../../nbs/report/02_style.ipynb #aafda48e
 OTHER_COLOURS = ["#332288", "#D55E00", "#44AA99", "#882255", "#999933", "#000000", "#AA4499", "#88CCEE"]
 
 
@@ -64,7 +67,7 @@ def colours(variants: Iterable[str]) -> dict[str, str]:
         found[variant] = to_hex(np.array(to_rgb(known[paradigm])) * (1 - share) + share * towards)
     return found
 
-# %% ../../nbs/report/02_style.ipynb #8123105a
+# %% ../../nbs/report/02_style.ipynb #a14324f4
 def panels(rows: int, columns: int, size: tuple[float, float] = (2.5, 2.3), **options: Any) -> tuple[Figure, Any]:
     """A figure and its [rows, columns] array of panels, each of `size` inches."""
     inches = (max(size[0] * columns + 0.7, 4.5), size[1] * rows + 0.7)
@@ -92,7 +95,7 @@ def legend_below(figure: Any) -> None:
         columns = math.ceil(len(entries) / math.ceil(inches / figure.figure.get_figwidth()))
         figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)
 
-
+# %% ../../nbs/report/02_style.ipynb #e4c6ef57
 def save(figure: Figure, folder: str | Path, name: str, pdf: bool = True) -> None:
     """Write `folder/figures/name.png` and `.pdf`."""
     Path(folder, "figures").mkdir(parents=True, exist_ok=True)
@@ -100,7 +103,8 @@ def save(figure: Figure, folder: str | Path, name: str, pdf: bool = True) -> Non
         for _ in range(2):  # the first pass can change the ticks, and so push a label out
             engine.execute(figure)
         figure.set_layout_engine(None)
-    figure.savefig(Path(folder, "figures", f"{name}.png"), dpi=150)
-    if pdf:
+    formats: dict[str, Any] = {"png": {"dpi": 150}, "pdf": {"dpi": 200, "metadata": {"CreationDate": None}}}
+    for kind in ["png", "pdf"][: 1 + pdf]:
         with plt.rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
-            figure.savefig(Path(folder, "figures", f"{name}.pdf"), dpi=200, metadata={"CreationDate": None})
+            figure.savefig(drawn := BytesIO(), format=kind, **formats[kind])
+        write_whole(Path(folder, "figures", f"{name}.{kind}"), drawn.getvalue())

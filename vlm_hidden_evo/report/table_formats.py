@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LATEX', 'KEY', 'for_latex', 'for_markdown', 'as_markdown', 'as_latex', 'save_table']
 
-# %% ../../nbs/report/14_table_formats.ipynb #f194a6f8
+# %% ../../nbs/report/14_table_formats.ipynb #daf6b803
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..disk import write_whole
 from .paper_tables import OURS, ROW, Table
 from ..tables import write_table
 
@@ -59,7 +60,7 @@ def _grids(table: Table, escape: Callable[[str], str], marks: dict[str, str]) ->
         grids.append((escape(f"{title}: {whose}. {KEY}"), [list(map(escape, [*ROW[1:], *wide.columns])), *rows]))
     return grids or [(escape(f"{title}: these results have nothing for it."), [])]
 
-# %% ../../nbs/report/14_table_formats.ipynb #1711e4cd
+# %% ../../nbs/report/14_table_formats.ipynb #dbbd8914
 def as_markdown(table: Table) -> str:
     blocks = []
     for caption, grid in _grids(table, for_markdown, {"best": "**%s**", "second": "*%s*"}):
@@ -88,5 +89,5 @@ def save_table(table: Table, folder: str | Path) -> None:
     """Write `folder/tables/table-N` as `.csv`, `.md` and `.tex`."""
     (path := Path(folder, "tables", f"table-{table.number}")).parent.mkdir(parents=True, exist_ok=True)
     write_table(table.cells, path.with_suffix(".csv"))
-    path.with_suffix(".md").write_text(as_markdown(table), encoding="utf-8")
-    path.with_suffix(".tex").write_text(as_latex(table), encoding="utf-8")
+    write_whole(path.with_suffix(".md"), as_markdown(table))
+    write_whole(path.with_suffix(".tex"), as_latex(table))

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['OUTPUTS', 'notebooks_for', 'write_report', 'compare']
 
-# %% ../../nbs/study/08_comparison.ipynb #bcb13537
+# %% ../../nbs/study/08_comparison.ipynb #7c141874
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..disk import write_whole
 from ..errors import InputError
 from ..jobs import Job, fingerprint, fingerprint_file
 from ..report.cause_figures import AMOUNTS
@@ -18,7 +19,7 @@ from ..report.results import Results
 from .notebooks import Kernel, declared, find_notebook, kernel
 from ..tables import write_table
 
-# %% ../../nbs/study/08_comparison.ipynb #64795640
+# %% ../../nbs/study/08_comparison.ipynb #578032e4
 OUTPUTS = ("report.html", "scores.csv", "differences.csv", "findings.csv", "figures/*", "tables/*")
 
 
@@ -55,7 +56,7 @@ def write_report(python: Kernel, folders: Sequence[Path], out: Path, recipe: str
     if "compare" in names:
         write_table(results.table("scores"), out / "scores.csv")
     sections = [out / "notebooks" / f"{name}.ipynb" for name in names]
-    (out / "report.html").write_text(render_report("How the image enters", recipe, sections), encoding="utf-8")
+    write_whole(out / "report.html", render_report("How the image enters", recipe, sections))
 
 # %% ../../nbs/study/08_comparison.ipynb #097b75c3
 def compare(folders: Sequence[Path], out: Path, allow: Sequence[str] = (), published: bool = False) -> Path:

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['PLAN_FILE', 'dry_run', 'run_study', 'run_job']
 
-# %% ../../nbs/study/09_run.ipynb #ea736b93
-import json
+# %% ../../nbs/study/09_run.ipynb #b0fd8c2a
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -21,9 +20,10 @@ from ..data.samples import Sample
 from ..data.scenes import BUILT_IN
 from ..data.sources import fingerprint_samples, load_samples, select_questions
 from ..data.survey import Survey
+from ..disk import read_json, write_json
 from ..errors import InputError, StoppedError, require_known
 from ..evaluate.benchmarks import require_lmms
-from ..jobs import Job, is_first_process, launched_processes, write_json
+from ..jobs import Job, is_first_process, launched_processes
 from ..model.backbones import fetch
 from ..model.catalogue import find_paradigm
 from ..model.hardware import check_processes
@@ -31,7 +31,15 @@ from ..report.results import Results
 from . import slurm as cluster
 from .comparison import OUTPUTS, write_report
 from .notebooks import Kernel, find_notebook, kernel
-from .plan import RECIPE_FILE, models_of, shared_stage1, split_data, write_recipes, write_split
+from vlm_hidden_evo.study.plan import (
+    RECIPE_FILE,
+    models_of,
+    shared_stage1,
+    split_data,
+    with_split,
+    write_recipes,
+    write_split,
+)
 from .saved_models import require_no_failures
 from .tasks import Task, drop_weights, plan, remaining, require_weights
 from ..train.estimate import estimate
@@ -125,7 +133,7 @@ def _finish(python: Kernel, out: Path, request: Mapping[str, Any]) -> None:
     write_report(python, [out], out, recipe, published=bool(request["suite"]))
     require_no_failures(Results(out).all_scores())
 
-# %% ../../nbs/study/09_run.ipynb #11685351
+# %% ../../nbs/study/09_run.ipynb #51d648b7
 def run_study(
     recipe: Recipe, out: str | Path, *, device: str = "auto", processes: int = 1, slurm: bool = False
 ) -> Path:
@@ -141,14 +149,15 @@ def run_study(
     if (job := _job(out, _request(recipe, data, test))).is_finished():
         return out / "report.html"
     cluster.require_no_jobs(out)
-    require_weights(plan(recipe, {}, out, device, processes), may_be_dropped=not recipe.keep_weights)
+    shared, recipe = shared_stage1(recipe, data), with_split(recipe, split, out / "split")
+    require_weights(planned := plan(recipe, shared, out, device, processes), may_be_dropped=not recipe.keep_weights)
     _check_downloads_and_test(recipe, test, split.get("validation", data[""].validation))
 
     with job.running() as outcome:
         outcome.finished = not slurm  # then the last job marks it
-        shared, recipe = shared_stage1(recipe, data), write_split(recipe, split, out / "split")
+        write_split(split, out / "split")
         write_recipes(recipe, shared, out)
-        tasks = remaining(planned := plan(recipe, shared, out, device, processes), out)
+        tasks = remaining(planned, out)
         if slurm:
             write_json(
                 out / PLAN_FILE,
@@ -171,9 +180,9 @@ def run_study(
             _finish(python, out, job.request)
     return out / "report.html"
 
-# %% ../../nbs/study/09_run.ipynb #7c17c3ec
+# %% ../../nbs/study/09_run.ipynb #136e542a
 def run_job(out: Path, name: str) -> None:
-    planned = json.loads((out / PLAN_FILE).read_text(encoding="utf-8"))
+    planned = read_json(out / PLAN_FILE, "request", "tasks", "keep_weights")
     try:
         with kernel() as python:
             if name == "report":
@@ -183,7 +192,7 @@ def run_job(out: Path, name: str) -> None:
                 task = Task(**planned["tasks"][name])
                 launched = {"processes": 1} if launched_processes() > 1 else {}
                 python.execute(find_notebook(task.notebook), task.parameters | launched, task.executed(out))
-                if not planned.get("keep_weights", True) and is_first_process():
+                if not planned["keep_weights"] and is_first_process():
                     with FileLock(out / ".weights.lock"):
                         drop_weights([Task(**each) for each in planned["tasks"].values()], out)
     except StoppedError:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCORES', 'score_model', 'score_suite', 'require_no_failures', 'probe_model']
 
-# %% ../../nbs/study/01_saved_models.ipynb #a648376b
+# %% ../../nbs/study/01_saved_models.ipynb #88dfba48
 import json
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ import pandas as pd
 
 from ..data.samples import UNMARKED
 from ..data.sources import Data, identify_samples, load_samples, samples_to_probe, select_questions
+from ..disk import write_whole
 from ..errors import InputError, require_known
 from ..evaluate.benchmarks import SUITES, require_lmms
 from ..evaluate.metrics import METRICS
@@ -31,7 +32,7 @@ from ..report.gallery import FIGURES, plot
 from ..report.style import save
 from ..tables import read_table, write_table
 
-# %% ../../nbs/study/01_saved_models.ipynb #7ba1730c
+# %% ../../nbs/study/01_saved_models.ipynb #68c6798f
 SCORES = ("predictions.jsonl", "scores.csv")
 
 
@@ -46,8 +47,7 @@ def _load(model: str | Path, paradigm: str | None, **options: Any) -> Model:
 
 
 def _write_scores(predictions: pd.DataFrame, scores: pd.DataFrame, out: Path) -> None:
-    predictions.to_json(unfinished := out / ".predictions.partial", orient="records", lines=True)
-    unfinished.replace(out / "predictions.jsonl")
+    write_whole(out / "predictions.jsonl", predictions.to_json(orient="records", lines=True))
     write_table(scores, out / "scores.csv")
 
 # %% ../../nbs/study/01_saved_models.ipynb #8818b6db

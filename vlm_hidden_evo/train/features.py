@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shelf', 'bf16_copy', 'FrozenEncoder']
 
-# %% ../../nbs/train/07_features.ipynb #6960ea43
+# %% ../../nbs/train/07_features.ipynb #86603080
 import math
 import os
 import time
@@ -21,11 +21,12 @@ import torch
 from platformdirs import user_cache_path
 from torch import Tensor, nn
 
+from ..data.reading import reading_threads
 from ..errors import InputError
 from ..jobs import fingerprint
 from ..model.encoder import Encoder
 from ..model.fusing import fusing, worth_compiling
-from ..model.hardware import reading_threads, uses_bf16
+from ..model.hardware import uses_bf16
 from ..model.reuse import fixed_weights
 from ..model.slots import sent
 from ..model.vlm import VLM

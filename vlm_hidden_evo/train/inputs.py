@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['ROW_MARKS', 'DAMAGED', 'survey_stage', 'RunData', 'try_questions', 'training_request', 'stage1_request', 'row_marks',
-           'read_row_marks', 'first_changed_row', 'with_repairs']
+           'write_row_marks', 'read_row_marks', 'first_changed_row', 'with_repairs']
 
-# %% ../../nbs/train/03_inputs.ipynb #59d74102
-import json
+# %% ../../nbs/train/03_inputs.ipynb #46941ce6
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from ..data.samples import Sample
 from ..data.scenes import BUILT_IN
 from ..data.sources import fingerprint_samples, load_samples, select_questions
 from ..data.survey import Rules, Survey, links, survey, unusable
+from ..disk import read_json, writing
 from ..errors import InputError, require_known
 from ..evaluate.metrics import METRICS
 from ..evaluate.scoring import answer_sheet, prompt_of
@@ -88,7 +88,7 @@ def stage1_request(request: dict[str, Any], data: RunData) -> dict[str, Any]:
     keys += ["video_frames"] * data.stages[1].has_video
     return {key: request.get(key) for key in keys} | {"paths": request.get("paths", {}).get("stage1")}
 
-# %% ../../nbs/train/03_inputs.ipynb #f80c4ddd
+# %% ../../nbs/train/03_inputs.ipynb #cce92f85
 ROW_MARKS = "rows.npz"
 
 
@@ -98,6 +98,12 @@ def row_marks(data: RunData) -> dict[str, np.ndarray]:
         name: np.stack([found.samples.places[:, 1], found.checksums], 1).astype(np.uint32)
         for name, found in stages.items()
     }
+
+
+def write_row_marks(data: RunData, folder: Path) -> None:
+    if marks := row_marks(data):
+        with writing(folder / ROW_MARKS) as partial, partial.open("wb") as file:
+            np.savez(file, allow_pickle=False, **marks)
 
 
 def read_row_marks(folder: Path) -> dict[str, np.ndarray]:
@@ -115,15 +121,13 @@ def first_changed_row(old: np.ndarray | None, new: np.ndarray | None) -> str:
     counts = f", of {len(old)} and {len(new)} rows" * (len(old) != len(new))
     return f"; the first to differ is row {max(old, new, key=len)[index, 0]}, counting from 0{counts}"
 
-# %% ../../nbs/train/03_inputs.ipynb #1d7af58f
+# %% ../../nbs/train/03_inputs.ipynb #ca578a23
 DAMAGED = "damaged.json"
 
 
 def with_repairs(recipe: Recipe, folder: Path) -> Recipe:
     """`recipe`, knowing the files that stopped the run or the study in `folder`."""
-    notes = [
-        json.loads(path.read_text("utf-8")) for path in [*folder.glob(DAMAGED), *folder.glob(f"*/*seed-*/{DAMAGED}")]
-    ]
+    notes = [read_json(path) for path in [*folder.glob(DAMAGED), *folder.glob(f"*/*seed-*/{DAMAGED}")]]
     return recipe.model_copy(
         update={"repaired": {name: size for note in [*notes, recipe.repaired] for name, size in note.items()}}
     )

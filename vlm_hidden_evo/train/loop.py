@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SNAPSHOTS', 'Trainer', 'run_stage']
 
-# %% ../../nbs/train/10_loop.ipynb #6f118bba
+# %% ../../nbs/train/10_loop.ipynb #81109cbf
 import json
 import math
 import shutil
@@ -23,12 +23,14 @@ from tqdm import tqdm
 
 from ..data.examples import batched_by_cost
 from ..data.mixtures import Problem
+from ..data.reading import reading_threads
 from ..data.samples import Sample
 from ..data.survey import Survey, unusable
+from ..disk import write_json
 from ..errors import DivergedError, InputError, StoppedError
 from ..evaluate.scoring import evaluate
-from ..jobs import fingerprint, write_json
-from ..model.hardware import memory_in_use, reading_threads
+from ..jobs import fingerprint
+from ..model.hardware import memory_in_use
 from ..model.storage import weights_of
 from ..model.vlm import VLM
 from ..tables import write_table

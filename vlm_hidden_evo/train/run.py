@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Run', 'train']
 
-# %% ../../nbs/train/11_run.ipynb #ea769a76
+# %% ../../nbs/train/11_run.ipynb #07b9214c
 import gc
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,11 +14,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from safetensors.torch import load_file
 
+from ..disk import FORMAT_VERSION, write_json
 from ..errors import InputError
-from ..jobs import Job, differences, fingerprint, finished_request, launched_processes, write_json
+from ..jobs import Job, differences, fingerprint, finished_request, launched_processes
 from ..model import storage
 from ..model.backbones import seeded
 from ..model.catalogue import find_paradigm
@@ -38,9 +37,10 @@ from vlm_hidden_evo.train.inputs import (
     training_request,
     try_questions,
     with_repairs,
+    write_row_marks,
 )
 from .loop import SNAPSHOTS, Trainer, run_stage
-from .manifest import describe_start
+from .manifest import describe_start, read_manifest
 from .schema import Recipe
 from .team import Team, choose_strategy, join, spawn
 
@@ -125,7 +125,7 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
     trainer.state["manifest"] = manifest | {key: now[key] for key in ("recipe", "processes", "strategy")}
     trainer.saved = checkpoint.stage, checkpoint.step
 
-# %% ../../nbs/train/11_run.ipynb #8a1264b6
+# %% ../../nbs/train/11_run.ipynb #6ac9ee97
 def _adopt_stage1(trainer: Trainer, folder: Path, data: RunData) -> None:
     theirs = finished_request("train", folder)
     if theirs is None or theirs["stage2"]["steps"] != 0 or 1 not in data.stages:
@@ -133,7 +133,7 @@ def _adopt_stage1(trainer: Trainer, folder: Path, data: RunData) -> None:
     if changes := differences(stage1_request(theirs, data), stage1_request(trainer.state["request"], data)):
         raise InputError(f"{folder} holds another stage 1: {'; '.join(changes)}.")
     trainer.vlm.load_state_dict(load_file(folder / "model" / storage.WEIGHTS), strict=False)
-    entry = trainer.state["manifest"]["stage1"] = json.loads((folder / "manifest.json").read_text("utf-8"))["stage1"]
+    entry = trainer.state["manifest"]["stage1"] = read_manifest(folder)["stage1"]
     trainer.team.first(lambda: copy_records(folder, trainer.out, ("log.jsonl", "skipped.jsonl")))
     trainer.validate(1, entry["steps"], data.validation)
 
@@ -159,7 +159,7 @@ def _tracking(trainer: Trainer) -> Iterator[None]:
         for tracker in accelerator.trackers:
             tracker.finish()
 
-# %% ../../nbs/train/11_run.ipynb #9e708099
+# %% ../../nbs/train/11_run.ipynb #2945e1bd
 def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
     if team.device.type == "cpu":
         keep_freed_memory()
@@ -186,8 +186,7 @@ def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
     kept = checkpoint.folder if checkpoint else None
     team.first(lambda: remove_checkpoints(out, keep=kept))
     team.first(lambda: copy_records(kept, out))  # the log goes back to where the weights are
-    if marks := row_marks(data):
-        team.first(lambda: np.savez(out / ROW_MARKS, allow_pickle=False, **marks))
+    team.first(lambda: write_row_marks(data, out))
     stage, done = trainer.saved
     with _tracking(trainer), noting_signals() as trainer.signals:
         if not checkpoint:
@@ -203,9 +202,13 @@ def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
         team.first(lambda: storage.discard_unfinished_save(out / "model"))
         team.first(lambda: vlm.save_pretrained(out / "model"))
         model = team.first(lambda: storage.fingerprint_model(out / "model"))
-        team.first(lambda: write_json(out / "manifest.json", trainer.state["manifest"] | {"model": model}))
+        team.first(
+            lambda: write_json(
+                out / "manifest.json", {"format_version": FORMAT_VERSION, **trainer.state["manifest"], "model": model}
+            )
+        )
 
-
+# %% ../../nbs/train/11_run.ipynb #84fa75c4
 def _execute(run: Run, data: RunData, job: Job, meeting: str = "env://", team: Team | None = None) -> None:
     team = team or join(run.recipe, run.device, run.out, meeting)
     with ExitStack() as claim:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_steps', 'rate_factor', 'Share', 'Loader', 'joined', 'load_ahead']
 
-# %% ../../nbs/train/04_steps.ipynb #e4139ea5
+# %% ../../nbs/train/04_steps.ipynb #59df6c8b
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -17,8 +17,8 @@ import numpy as np
 
 from ..data.examples import Example, Preparer
 from ..data.mixtures import Entry, Mixture, Problem
+from ..data.reading import read_ahead
 from ..errors import InputError
-from ..model.hardware import read_ahead
 from ..model.vlm import VLM
 from .schema import Stage
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Value', 'Team', 'choose_strategy', 'join', 'spawn']
 
-# %% ../../nbs/train/05_team.ipynb #95b03d3f
+# %% ../../nbs/train/05_team.ipynb #515caf58
 import os
 import pickle
 import sys
@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -24,6 +23,7 @@ from accelerate.utils import DistributedType, GradientAccumulationPlugin
 from torch import distributed
 
 from ..errors import EXPECTED, InputError, StoppedError
+from ..extras import require_extra
 from ..jobs import launched_processes
 from ..model.hardware import pick_device
 from ..stopping import noting_signals
@@ -66,7 +66,7 @@ class Team:
             raise outcome[1]
         return outcome[0]
 
-# %% ../../nbs/train/05_team.ipynb #078b9992
+# %% ../../nbs/train/05_team.ipynb #c3eb710d
 def choose_strategy(recipe: Recipe, processes: int) -> str:
     launcher = None
     if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
@@ -81,8 +81,7 @@ def choose_strategy(recipe: Recipe, processes: int) -> str:
             f"The launcher asks for {launcher}, and the recipe for {recipe.strategy}. Valid: ddp, zero2, fsdp2."
         )
     for package in ["deepspeed"] * (strategy == "zero2" and processes > 1) + list(recipe.trackers):
-        if find_spec(package) is None:
-            raise InputError(f"The recipe needs {package}, which is not installed: pip install {package}")
+        require_extra(package, "The recipe")
     return strategy if processes > 1 else "single"
 
 # %% ../../nbs/train/05_team.ipynb #f9f0e2ce
@@ -134,7 +133,7 @@ def join(recipe: Recipe, device: str, out: Path, meeting: str = "env://") -> Tea
         accelerator, strategy, torch.device("cpu") if on_cpu else accelerator.device, accelerator.process_index, size
     )
 
-# %% ../../nbs/train/05_team.ipynb #350d128b
+# %% ../../nbs/train/05_team.ipynb #a1bfcdff
 def _worker(rank: int, work: Callable[[str], None], size: int, folder: Path) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS=str(max(torch.get_num_threads() // size, 1)))
@@ -172,3 +171,7 @@ def spawn(work: Callable[[str], None], size: int) -> None:
                 raise (
                     StoppedError() if received else ChildProcessError(f"A training process failed: {failure}")
                 ) from None
+            finally:  # after a second Ctrl-C, they are still there
+                for process in workers.processes:
+                    process.kill()
+                    process.join()
