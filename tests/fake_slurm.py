@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -68,7 +69,7 @@ class Cluster:
             "SLURM_JOB_ID": number,
             "SLURM_NTASKS": str(tasks),
             "MASTER_ADDR": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
+            "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
         }
         with open(job["output"].replace("%%", "%"), "a") as log:
             process = subprocess.Popen(

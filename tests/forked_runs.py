@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import random
+import socket
 import sys
 import time
 from pathlib import Path
@@ -25,7 +26,7 @@ def work(run, rank, port, moment):
         os.fsync = lambda _: time.sleep(0.1)
     if (size := run.get("processes", 1)) > 1:  # what torchrun sets
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
     train(
         load_recipe("smoke", run["changes"], data=run["data"]),
         run["paradigm"],

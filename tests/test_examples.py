@@ -25,7 +25,11 @@ from vlm_hidden_evo.train.recipes import RECIPES, load_recipe, variants_of
 BLOCKS = {
     path.name: blocks
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"^```(\w+)\n(.*?)^```", path.read_text("utf-8"), re.MULTILINE | re.DOTALL))
+    if (
+        blocks := re.findall(
+            r"^```(\w+)\n(.*?)^```", path.read_text("utf-8").replace("\\\n", ""), re.MULTILINE | re.DOTALL
+        )
+    )
 }
 COMMANDS = ("study", "train", "check", "eval", "compare", "probe", "ask", "run")
 NEEDS_MORE = r"--slurm|--suite|\bpaper\b|run speed|\b(MODEL|DIR|RECIPE|FOLDER)\b"

@@ -180,7 +180,11 @@ def test_the_plain_command_line_with_any_batch_size_and_two_processes(model, tmp
             "--output_path",
             tmp_path / name,
         ]
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo"}
+        environment = os.environ | {
+            "HF_HUB_OFFLINE": "1",
+            "ACCELERATE_USE_CPU": "true",
+            "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+        }
         done = subprocess.run(
             [*command, *["--batch_size", "2"] * (name == "pairs")],
             capture_output=True,

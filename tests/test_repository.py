@@ -63,7 +63,7 @@ def test_an_experiment_runs_under_bare_papermill_with_its_defaults(path, tmp_pat
 
 @pytest.mark.slow
 def test_bare_papermills_values_mean_what_they_look_like(tmp_path):
-    done = papermill("probe", tmp_path, *"-p pdf false -p untrained no -p limit 1 -p task video -p out 2024".split())
+    done = papermill("probe", tmp_path, *"-p pdf false -p untrained no -p limit 1 -p task video -r out 2024".split())
     assert done.returncode == 0, done.stderr
     assert "untrained" not in (tmp_path / "2024" / "cka.csv").read_text() and not list(tmp_path.rglob("*.pdf"))
     done = papermill("attention", tmp_path, "-p", "task", "video")

@@ -10,6 +10,7 @@ from helpers import log_of, noise, outcome, row, write_data
 
 from vlm_hidden_evo.cli import main
 from vlm_hidden_evo.errors import InputError, StoppedError
+from vlm_hidden_evo.jobs import finished_request
 from vlm_hidden_evo.model.backbones import load_llm
 from vlm_hidden_evo.train import loop
 from vlm_hidden_evo.train.checkpoints import Checkpoint
@@ -56,6 +57,18 @@ def test_a_signal_saves_and_the_same_command_goes_on(tmp_path, recipe, after_ste
     assert (checkpoint.stage, checkpoint.step) == saved and signal.getsignal(number) == signal.SIG_DFL
     train(recipe("micro_batch_tokens=5000", "checkpoint_minutes=0"), "lw-gc", out)
     assert outcome(out) == outcome(tmp_path / "alone") and (out / "log.jsonl").read_text().startswith(before)
+
+
+@pytest.mark.parametrize(("at", "is_finished"), [((2, 2), False), ((2, 5), True)])
+def test_ctrl_c_loses_no_step_however_late(tmp_path, recipe, after_step, at, is_finished):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
+    after_step[at] = lambda: signal.raise_signal(signal.SIGINT)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(recipe(), "lw-gc", out := tmp_path / "run")
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert finished_request("train", out) if is_finished else Checkpoint.latest(out).step == 2
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_usable(tmp_path, recipe, after_step):

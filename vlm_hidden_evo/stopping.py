@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['STOP_SIGNALS', 'noting_signals']
 
-# %% ../nbs/06_stopping.ipynb #a264c34a
+# %% ../nbs/06_stopping.ipynb #10a3bdbf
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# %% ../nbs/06_stopping.ipynb #5d2947f7
+from .errors import StoppedError
+
+# %% ../nbs/06_stopping.ipynb #acef3d34
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
@@ -34,8 +36,11 @@ def noting_signals(pass_on: Callable[[int], object] = lambda _: None) -> Iterato
     earlier = {number: signal.signal(number, note) for number in STOP_SIGNALS if can_listen and not is_deaf.get(number)}
     try:
         yield received
+    except StoppedError:
+        if signal.SIGINT not in received:
+            raise
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler or signal.SIG_DFL)
-        if signal.SIGINT in received:
-            raise KeyboardInterrupt from None
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt

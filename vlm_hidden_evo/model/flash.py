@@ -78,8 +78,8 @@ def best_plan(reach: Reach, causal: bool) -> Plan:
     plans = [plan_by_runs(reach, causal)] + ([plan_with_dummies(reach)] if causal else [])
     return min(plans, key=lambda plan: plan.cost)
 
-# %% ../../nbs/model/03_flash.ipynb #18021937
-HAS_FLASH_ATTN = find_spec("flash_attn") is not None
+# %% ../../nbs/model/03_flash.ipynb #5590b4a1
+HAS_FLASH_ATTN = find_spec("flash_attn_2_cuda") is not None  # version 4 has the same package name, and other functions
 
 
 def flash_kernel(
@@ -93,7 +93,8 @@ def flash_kernel(
     from torch.nn.attention.varlen import varlen_attn
 
     # Older versions take grouped heads without being told.
-    groups: Any = {"enable_gqa": True} if "enable_gqa" in _options_of(varlen_attn) else {}
+    # Told so without need, 2.14 may use another kernel for the backward pass than for the forward one.
+    groups: Any = {"enable_gqa": queries.shape[1] != keys.shape[1]} if "enable_gqa" in _options_of(varlen_attn) else {}
     return cast(Tensor, varlen_attn(queries, keys, values, *bounds, window_size=(-1, 0 if causal else -1), **groups))
 
 

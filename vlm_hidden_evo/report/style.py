@@ -6,7 +6,7 @@
 __all__ = ['COLOURS', 'TOKEN_COLOURS', 'STYLE', 'Arguments', 'OTHER_COLOURS', 'styled', 'colours', 'panels', 'curve',
            'legend_below', 'save']
 
-# %% ../../nbs/report/02_style.ipynb #f2907655
+# %% ../../nbs/report/02_style.ipynb #16cecc5c
 import math
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -24,6 +24,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..disk import write_whole
+from ..jobs import is_first_process
 
 # %% ../../nbs/report/02_style.ipynb #c5d1716b
 COLOURS = {"in-ct": "#0072B2", "lw-at": "#E69F00", "lw-gc": "#009E73", "lw-gc-4": "#56B4E9", "hybrid": "#CC79A7"}
@@ -95,9 +96,11 @@ def legend_below(figure: Any) -> None:
         columns = math.ceil(len(entries) / math.ceil(inches / figure.figure.get_figwidth()))
         figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)
 
-# %% ../../nbs/report/02_style.ipynb #e4c6ef57
+# %% ../../nbs/report/02_style.ipynb #ebbb078f
 def save(figure: Figure, folder: str | Path, name: str, pdf: bool = True) -> None:
-    """Write `folder/figures/name.png` and `.pdf`."""
+    """Write `folder/figures/name.png` and `.pdf`. Under a launcher, the first process does."""
+    if not is_first_process():
+        return
     Path(folder, "figures").mkdir(parents=True, exist_ok=True)
     if engine := figure.get_layout_engine():  # once, and not again for each format and for display
         for _ in range(2):  # the first pass can change the ticks, and so push a label out

@@ -28,7 +28,7 @@ def declared_in(source: str) -> dict[str, str]:
             kinds |= {ast.unparse(target): type(value).__name__.lower() for target in line.targets}
     return kinds
 
-# %% ../../nbs/study/02_parameters.ipynb #bf238eb4
+# %% ../../nbs/study/02_parameters.ipynb #72b3deec
 KINDS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "str": str, "list[str]": list[str]}
 KINDS |= {"int | None": int | None, "float | None": float | None}
 
@@ -38,7 +38,7 @@ def _as_kind(value: Any, kind: str) -> Any:
         value = yaml.safe_load(value)
     if kind.startswith("list") and not isinstance(value, list):
         value = [] if value in (None, "") else [value]
-    adapter = TypeAdapter(KINDS.get(kind, Any), config={"coerce_numbers_to_str": True})
+    adapter = TypeAdapter(KINDS.get(kind, Any))
     return adapter.validate_python("" if kind == "str" and value is None else value)
 
 
@@ -49,7 +49,10 @@ def checked(given: Mapping[str, Any], kinds: Mapping[str, str], what: str = "par
         try:
             parameters[name] = _as_kind(value, kinds[name])
         except (yaml.YAMLError, ValueError):
-            raise InputError(f"The parameter {name} cannot be {value!r}: its type is {kinds[name]}.") from None
+            advice = " To pass it as text, use papermill's -r, or quotes in a file." * (
+                "str" in kinds[name] and isinstance(value, int | float)
+            )
+            raise InputError(f"The parameter {name} cannot be {value!r}: its type is {kinds[name]}.{advice}") from None
     return parameters
 
 # %% ../../nbs/study/02_parameters.ipynb #5c7b4255

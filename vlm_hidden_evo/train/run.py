@@ -159,8 +159,8 @@ def _tracking(trainer: Trainer) -> Iterator[None]:
         for tracker in accelerator.trackers:
             tracker.finish()
 
-# %% ../../nbs/train/11_run.ipynb #2945e1bd
-def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
+# %% ../../nbs/train/11_run.ipynb #f6bf9184
+def _attempt(run: Run, data: RunData, job: Job, team: Team, until_the_end: ExitStack) -> None:
     if team.device.type == "cpu":
         keep_freed_memory()
     vlm, out = run.model(team), run.out
@@ -188,7 +188,8 @@ def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
     team.first(lambda: copy_records(kept, out))  # the log goes back to where the weights are
     team.first(lambda: write_row_marks(data, out))
     stage, done = trainer.saved
-    with _tracking(trainer), noting_signals() as trainer.signals:
+    trainer.signals = until_the_end.enter_context(noting_signals())  # a late Ctrl-C must not undo a finished run
+    with _tracking(trainer):
         if not checkpoint:
             trainer.snapshot(1, 0)
         if run.stage1 and not checkpoint:
@@ -208,13 +209,14 @@ def _attempt(run: Run, data: RunData, job: Job, team: Team) -> None:
             )
         )
 
-# %% ../../nbs/train/11_run.ipynb #84fa75c4
+# %% ../../nbs/train/11_run.ipynb #f09ef8c3
 def _execute(run: Run, data: RunData, job: Job, meeting: str = "env://", team: Team | None = None) -> None:
     team = team or join(run.recipe, run.device, run.out, meeting)
-    with ExitStack() as claim:
-        team.first(lambda: claim.enter_context(job.running()))
-        _attempt(run, data, job, team)
-    team.first(lambda: remove_checkpoints(run.out))
+    with ExitStack() as until_the_end:
+        with ExitStack() as claim:
+            team.first(lambda: claim.enter_context(job.running()))
+            _attempt(run, data, job, team, until_the_end)
+        team.first(lambda: remove_checkpoints(run.out))
 
 # %% ../../nbs/train/11_run.ipynb #b77bff85
 def train(
