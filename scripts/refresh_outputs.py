@@ -8,14 +8,20 @@ import nbformat
 
 from vlm_hidden_evo.study.notebooks import kernel
 
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
 
 def copy_outputs(executed: Path, notebook: Path) -> None:
-    """Give `notebook` the outputs of its `executed` copy, less progress bars."""
+    """Give `notebook` the outputs of its `executed` copy, less progress bars and widgets, which need a kernel."""
     stored = nbformat.read(notebook, as_version=4)
     ran = {cell.id: cell.get("outputs") for cell in nbformat.read(executed, as_version=4).cells}
     for cell in stored.cells:
         if cell.cell_type == "code":
-            cell.outputs = [output for output in ran.get(cell.id, []) if output.get("name") != "stderr"]
+            cell.outputs = [
+                output
+                for output in ran.get(cell.id, [])
+                if output.get("name") != "stderr" and WIDGET not in output.get("data", {})
+            ]
             for output in cell.outputs:
                 if output.output_type == "execute_result":
                     output.execution_count = None

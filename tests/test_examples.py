@@ -73,6 +73,9 @@ def stand_ins(tmp_path_factory):
         noise(0).save(folder / name)
     (folder / "my-test.csv").write_text("image,question,answer\ncat.png,Which animal?,cat\n")
     (folder / "captions.json").write_text(json.dumps([row(image="cat.png")] * 2))
+    for name in ("photos/llava_bench.jsonl", "charts/chartqa.json"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(row(image="../cat.png")))
     pd.DataFrame([row(image="1.png")]).to_parquet(folder / "charts.parquet")
     (folder / "data").symlink_to(ROOT / "data")
     with chdir(folder):

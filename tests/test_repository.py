@@ -85,6 +85,7 @@ def test_stored_outputs_are_fit_to_read(path):
     assert not re.search(r"(?<![\w.])/(home|root|tmp|Users|work|var)/", " ".join(texts))
     tags = [tag for cell in cells for tag in cell.metadata.get("tags", [])]
     assert tags == ["parameters"] * (path in EXPERIMENTS)
+    assert re.fullmatch(r"# .*\n\n> .*", cells[0].source), "the site shows nothing else of the first cell"
 
 
 def test_imports_point_one_way():
