@@ -1,11 +1,13 @@
-"""Ctrl-C, a full disk and missing extras, for whole commands."""
+"""Whole commands in a hostile place: Ctrl-C, a full disk, odd folders and missing extras."""
 
 import os
 import resource
 import signal
 import subprocess
 import time
+from functools import partial
 
+import nbformat
 import psutil
 import pytest
 from helpers import BIN, log_of, write_data
@@ -92,6 +94,28 @@ def test_a_full_disk_is_named_and_leaves_no_half_of_a_file(command, tmp_path, mo
     assert status == 1 and "Cannot write out/" in messages[0]
     assert {path.suffix for path in tmp_path.glob("out/*")} <= {".json", ".lock"}
     assert main([*command.split(), "--out", "out"]) == 0
+
+
+def test_a_notebook_that_fills_the_disk_is_named(tmp_path):
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("print('x' * 10**6)")]), "long.ipynb")
+    command = [BIN / "vlm-evo", *"run long.ipynb --out out".split()]
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (500_000, 500_000))
+    done = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
+    assert (
+        done.returncode == 1 and "Cannot write out/long.ipynb" in done.stderr and not list(tmp_path.glob("out/*.ipynb"))
+    )
+
+
+def test_a_notebook_runs_with_a_deep_temporary_folder(tmp_path, monkeypatch):
+    (deep := tmp_path / ("deep" * 30)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(deep))
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("6 * 7")]), "short.ipynb")
+    assert main("run short.ipynb --out out".split()) == 0
+    assert nbformat.read("out/short.ipynb", 4).cells[0].outputs[0].data["text/plain"] == "42"
+
+
+def test_weights_are_as_readable_as_any_file(tmp_path):
+    assert len({path.stat().st_mode for path in (tmp_path / "model").rglob("*.*")}) == 1
 
 
 @pytest.mark.parametrize(

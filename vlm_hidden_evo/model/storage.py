@@ -75,10 +75,13 @@ def discard_unfinished_save(folder: Path) -> None:
 
 
 def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors ignores the umask, and colleagues could not read the file
     try:
         save_file(dict(weights), path)
     except SafetensorError as error:  # such as a full disk
         raise OSError(f"Cannot write {path}: {error}") from None
+    path.chmod(mode)
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:

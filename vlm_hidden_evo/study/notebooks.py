@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from queue import Empty
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import nbformat
@@ -114,12 +114,17 @@ class Kernel:
                 if self.signals
                 else ChildProcessError(f"{notebook.stem} failed: {error}. See {unfinished}.")
             ) from None
+        except OSError as error:  # papermill's own: a cell's would have come as the first kind
+            with suppress(OSError):
+                unfinished.unlink()
+            raise OSError(f"Cannot write {executed}: {error.strerror or error}.") from None
         unfinished.replace(executed)
 
 # %% ../../nbs/study/03_notebooks.ipynb #d762585a
 @contextmanager
 def kernel() -> Iterator[Kernel]:
-    with TemporaryDirectory() as folder:
+    is_too_deep = len(os.fsencode(gettempdir())) > 70 and os.name == "posix"  # a socket's path holds about 100 bytes
+    with TemporaryDirectory(dir="/tmp" if is_too_deep else None) as folder:
         manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), kernel_name="python3")
         manager.connection_file = str(Path(folder, "kernel.json"))
         if sys.platform != "win32":  # sockets in a private folder, and no open port on a shared node
