@@ -25,6 +25,10 @@ from vlm_hidden_evo.train.recipes import load_recipe
 from vlm_hidden_evo.train.run import train
 
 
+def write_scores(table, folder):
+    write_table(pd.DataFrame(table).assign(low=None, high=None), folder / "scores.csv")
+
+
 @pytest.fixture
 def trained(tmp_path):
     data = write_data(tmp_path)
@@ -106,9 +110,8 @@ def test_the_papers_own_scores_as_results_give_its_tables(tmp_path):
         table = pd.DataFrame(
             {"task": scores["benchmark"], "metric": "m", "lmms_task": "t", "paradigm": paradigm, "status": "complete"}
         )
-        write_table(
-            table.assign(score=scores["score"] / scores["benchmark"].map(known["points"])),
-            folder / "benchmarks" / "scores.csv",
+        write_scores(
+            table.assign(score=scores["score"] / scores["benchmark"].map(known["points"])), folder / "benchmarks"
         )
     (tmp_path / "study.recipe.yaml").write_text("variants: {500k: {stage2: {exclude_sources: [ocr]}}}")
     for table in paper_tables(Results(tmp_path), published=True):
@@ -132,7 +135,7 @@ def test_a_partial_or_failed_score_is_never_ranked_or_shown_as_zero(tmp_path):
     for name, status, score in (("in-ct", "partial", 0.9), ("lw-at", "failed", None), ("lw-gc", "complete", 0.2)):
         (study / name / "seed-0" / "benchmarks").mkdir()
         table = pd.DataFrame([{"task": "GQA", "metric": "m", "score": score, "status": status, "lmms_task": "gqa"}])
-        write_table(table, study / name / "seed-0" / "benchmarks" / "scores.csv")
+        write_scores(table, study / name / "seed-0" / "benchmarks")
     rows = as_markdown(paper_tables(Results(study))[0]).splitlines()[-3:]
     assert [row.split("|")[-2].strip() for row in rows] == ["90.0†", "failed", "20.0"]
 
@@ -192,9 +195,7 @@ def test_separate_runs_are_seeds_of_one_variant_only_if_their_settings_agree(tra
 
 def test_an_own_task_is_never_averaged_with_its_namesake(tmp_path):
     (run := tmp_path / "in-ct" / "seed-0" / "benchmarks").mkdir(parents=True)
-    write_table(pd.DataFrame([{"task": "ChartQA", "metric": "exact", "score": 0.9}]), run.parent / "scores.csv")
-    write_table(
-        pd.DataFrame([{"task": "ChartQA", "metric": "m", "score": 0.1, "lmms_task": "chartqa"}]), run / "scores.csv"
-    )
+    write_scores([{"task": "ChartQA", "metric": "exact", "score": 0.9}], run.parent)
+    write_scores([{"task": "ChartQA", "metric": "m", "score": 0.1, "lmms_task": "chartqa"}], run)
     cells = paper_tables(Results(tmp_path))[0].cells
     assert dict(zip(cells["benchmark"], cells["score"], strict=True)) == {"ChartQA (own test)": 90, "ChartQA": 10}

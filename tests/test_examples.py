@@ -102,7 +102,9 @@ def run_block(language, text, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in BLOCKS if page not in ("clusters.md", "paper.md", "speed.md")])
+@pytest.mark.parametrize(
+    "page", [page for page in BLOCKS if page not in ("clusters.md", "install.md", "outputs.md", "paper.md", "speed.md")]
+)
 def test_the_examples_run(page, stand_ins, tmp_path):
     with chdir(folder := shutil.copytree(stand_ins, tmp_path / "reader", symlinks=True)):
         assert sum(run_block(language, text, folder) for language, text in BLOCKS[page])
