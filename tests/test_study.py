@@ -60,8 +60,9 @@ def test_the_notebooks_ran_and_show_all_fifteen_figures(study):
 
 def test_the_report_is_self_contained(study):
     page = (study / "report.html").read_text(encoding="utf-8")
-    sources = re.findall(r'(?:src|href)="(.{0,22})', page)
-    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 27
+    sources = re.findall(r'(?:src|href)="(?!#)(.{0,22})', page)
+    assert sources == ["data:image/png;base64,"] * len(list(study.glob("figures/*.png"))) and len(sources) == 26
+    assert re.findall(r'href="#(.*?)"', page) == re.findall(r'<section id="(.*?)"', page) != []
     assert "<script" not in page
 
 

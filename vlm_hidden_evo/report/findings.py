@@ -59,23 +59,29 @@ def findings(results: Results) -> pd.DataFrame:
 
 # %% ../../nbs/report/18_findings.ipynb #c0e7edb5
 def in_words(table: pd.DataFrame, group: str) -> str:
-    lines = []
+    rows = table[table["claim"].isin(CLAIMS[group])]
+    reasons = [set(reason.split("; ")) - {""} for reason in rows["reason"][rows["seeds"] > 0].fillna("")]
+    shared = set.intersection(*reasons) if len(reasons) > 1 else set()
+    lines = [f"All are undecided: {reason}." for reason in sorted(shared)]
     for name, words in CLAIMS[group].items():
-        lines.append(f"{name}: {words}")
-        for row in table[table["claim"] == name].itertuples():
+        lines.append(f"\n{name}: {words}")
+        for row in rows[rows["claim"] == name].itertuples():
             interval = f" ({row.low:.3f} to {row.high:.3f})" * (row.seeds >= 3)
             numbers = f" {row.value:.3f}{interval}, against {row.threshold:g}." * (row.seeds > 0)
-            reason = f": {row.reason}" * (row.verdict == "undecided")
+            own = "; ".join(reason for reason in str(row.reason).split("; ") if reason not in shared)
+            reason = f": {own}" if own and row.verdict == "undecided" else ""
             lines.append(f"  • {row.subject}:{numbers} {row.verdict.capitalize()}{reason}.")
-    return "\n".join(lines)
+    return "\n".join(lines).strip()
 
 # %% ../../nbs/report/18_findings.ipynb #9bf8eece
 LOOKS = {"holds": ("#0072B2", "o"), "fails": ("#D55E00", "X"), "undecided": ("#777777", "s")}
 
 
 @styled
-def findings_figure(table: pd.DataFrame, group: str) -> Figure:
+def findings_figure(table: pd.DataFrame, group: str) -> Figure | None:
     claims = [table[table["claim"] == name].reset_index() for name in CLAIMS[group]]
+    if not (claims := [rows for rows in claims if rows["seeds"].any()]):
+        return None
     heights = [len(rows) + 0.4 for rows in claims]
     figure, column = panels(len(claims), 1, size=(6.8, 0.5 + 0.3 * sum(heights) / len(claims)), height_ratios=heights)
     for [panel], rows in zip(column, claims, strict=True):

@@ -47,7 +47,8 @@ PAGE = """<!doctype html>
   blockquote { margin: 0; color: #555; font-style: italic }
   img { max-width: 100% }
   pre, .wide { overflow-x: auto; margin: 1rem 0 }
-  table { border-collapse: collapse; border: 0; font-variant-numeric: tabular-nums }
+  nav ol { columns: 16rem }
+  table { font-size: .9rem; border-collapse: collapse; border: 0; font-variant-numeric: tabular-nums }
   th, td { padding: .25rem .7rem; border: 0; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
   .result { white-space: pre-line; padding: .5rem .8rem; background: #f3f6f9; border-left: 3px solid #0072B2 }
 </style>
@@ -55,11 +56,13 @@ PAGE = """<!doctype html>
 <p>Measured with vlm_hidden_evo, which implements <em>The Hidden Evolution of Disguised Visual Context inside the
 VLM</em> (arXiv 2606.20077). Every number here is from these runs, unless it is labelled as the paper's.</p>
 {% if recipe %}<details><summary>The recipe</summary><pre>{{ recipe }}</pre></details>{% endif %}
-{% for block in blocks %}{{ block | safe }}
+<nav><ol>{% for heading, _ in sections %}<li><a href="#part-{{ loop.index }}">{{ heading }}</a>{% endfor %}</ol></nav>
+{% for _, body in sections %}<section id="part-{{ loop.index }}">{{ body | safe }}</section>
 {% endfor %}</html>
 """
 
 
 def render_report(title: str, recipe: str, notebooks: Sequence[Path]) -> str:
-    blocks = [block for path in notebooks for block in _blocks(nbformat.read(path, as_version=4))]
-    return Template(PAGE, autoescape=True).render(title=title, recipe=recipe, blocks=blocks)
+    executed = [nbformat.read(path, as_version=4) for path in notebooks]
+    sections = [(each.cells[0].source.splitlines()[0].lstrip("# "), "\n".join(_blocks(each))) for each in executed]
+    return Template(PAGE, autoescape=True).render(title=title, recipe=recipe, sections=sections)

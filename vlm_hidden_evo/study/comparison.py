@@ -36,11 +36,11 @@ def notebooks_for(results: Results) -> list[str]:
     has_variants = any("+" in variant for variant, *_ in results.having("validation"))
     applies = {
         ("architectures",): is_trained,
-        ("findings",): is_trained,
         ("compare", "tables"): not unscored,
         ("overlay", "cka", "fourier", "subspaces", "attention", "gates", "controls"): results.having("cka"),
         ("interventions",): any(map(results.having, AMOUNTS)),
         ("learning",): has_variants or results.having("evolution"),
+        ("findings",): is_trained,
     }
     return [name for names, reason in applies.items() if reason for name in names]
 
