@@ -51,3 +51,14 @@ def test_most_of_a_long_video_is_not_decoded(tmp_path, monkeypatch):
 
     monkeypatch.setattr(media, "_decode_stretches", noting)
     assert len(media.read_pictures(clip, 4)) == decoded[0] == 4 and decoded[1] <= 4 * 12
+
+
+def test_a_title_in_another_encoding_does_no_harm(tmp_path):
+    with av.open(str(path := tmp_path / "clip.mp4"), "w") as video:
+        video.metadata["title"] = "cafe-title"
+        stream = video.add_stream("mpeg4", rate=5, width=32, height=32)
+        for frame in [av.VideoFrame(32, 32, "yuv420p") for _ in range(3)] + [None]:
+            video.mux(stream.encode(frame))
+    assert b"cafe-title" in (content := path.read_bytes())
+    path.write_bytes(content.replace(b"cafe-title", "café-title".encode("latin-1")))
+    assert len(read_pictures(Media("video", str(path)), 8)) == 3

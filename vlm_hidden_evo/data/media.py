@@ -137,7 +137,9 @@ def _file_frames(path: Path, data: bytes, wanted: int) -> list[Image.Image]:
     import av  # slow to import, and most runs have no video
 
     # A file object and no protocol: FFmpeg would take some names for addresses, and follow a playlist's.
-    options: dict[str, Any] = {"metadata_errors": "ignore", "container_options": {"protocol_whitelist": "none"}}
+    options: dict[str, Any] = {"container_options": {"protocol_whitelist": "none"}}
+    if int(av.__version__.split(".")[0]) < 19:  # later releases have no such option, and accept any tag
+        options["metadata_errors"] = "ignore"
 
     def pictures(decode: Callable[[Any], Iterator[Any]]) -> list[Image.Image]:
         with _open("video", path, data) as file, av.open(file, "r", **options) as video:
