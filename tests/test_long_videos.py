@@ -61,4 +61,4 @@ def test_a_title_in_another_encoding_does_no_harm(tmp_path):
             video.mux(stream.encode(frame))
     assert b"cafe-title" in (content := path.read_bytes())
     path.write_bytes(content.replace(b"cafe-title", "café-title".encode("latin-1")))
-    assert len(read_pictures(Media("video", str(path)), 8)) == 3
+    assert len(media.read_pictures(Media("video", str(path)), 8)) == 3

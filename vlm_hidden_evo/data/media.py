@@ -95,7 +95,7 @@ class Packet(NamedTuple):
 
 def _list_packets(video: Any) -> list[Packet]:
     stream, packets, end = video.streams.video[0], [], 0.0
-    _check_limit(stream.width * stream.height, MOST_PIXELS, "pixels")
+    _check_limit(stream.codec_context.width * stream.codec_context.height, MOST_PIXELS, "pixels")
     _check_limit(stream.frames, MOST_FRAMES, "frames")
     for packet in video.demux():
         if packet.size and packet.stream is stream:
@@ -143,7 +143,7 @@ def _file_frames(path: Path, data: bytes, wanted: int) -> list[Image.Image]:
 
     def pictures(decode: Callable[[Any], Iterator[Any]]) -> list[Image.Image]:
         with _open("video", path, data) as file, av.open(file, "r", **options) as video:
-            video.streams.video[0].thread_type = "AUTO"
+            video.streams.video[0].codec_context.thread_type = "AUTO"
             return [frame.to_image().rotate(frame.rotation, expand=True) for frame in decode(video)]
 
     try:
