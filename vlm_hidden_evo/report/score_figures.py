@@ -38,7 +38,7 @@ def score_table(scores: pd.DataFrame) -> pd.DataFrame:
         + ")"
     )
     table = scores.assign(cell=cells).pivot_table("cell", ["variant", "seed"], "task", aggfunc="first", sort=False)
-    means = 100 * scores.groupby(["variant", "seed"], sort=False)["score"].mean(skipna=False)
+    means = 100 * scores.groupby(["variant", "seed"], sort=False)["score"].agg(lambda own: own.mean(skipna=False))
     return table.assign(**{"mean of tasks": means.round(1)}).rename_axis(columns=None)
 
 # %% ../../nbs/report/08_score_figures.ipynb #badf54e1
