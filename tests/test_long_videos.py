@@ -57,7 +57,7 @@ def test_a_title_in_another_encoding_does_no_harm(tmp_path):
     with av.open(str(path := tmp_path / "clip.mp4"), "w") as video:
         video.metadata["title"] = "cafe-title"
         stream = video.add_stream("mpeg4", rate=5, width=32, height=32)
-        for frame in [av.VideoFrame(32, 32, "yuv420p") for _ in range(3)] + [None]:
+        for frame in [*(av.VideoFrame(32, 32, "yuv420p") for _ in range(3)), None]:
             video.mux(stream.encode(frame))
     assert b"cafe-title" in (content := path.read_bytes())
     path.write_bytes(content.replace(b"cafe-title", "café-title".encode("latin-1")))
