@@ -59,6 +59,7 @@ def test_a_title_in_another_encoding_does_no_harm(tmp_path):
         stream = video.add_stream("mpeg4", rate=5, width=32, height=32)
         for frame in [*(av.VideoFrame(32, 32, "yuv420p") for _ in range(3)), None]:
             video.mux(stream.encode(frame))
-    assert b"cafe-title" in (content := path.read_bytes())
+    content = path.read_bytes()
+    assert b"cafe-title" in content
     path.write_bytes(content.replace(b"cafe-title", "café-title".encode("latin-1")))
     assert len(media.read_pictures(Media("video", str(path)), 8)) == 3
