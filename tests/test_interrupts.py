@@ -56,11 +56,16 @@ def interrupt(command, folder, sign, lines=0, presses=1):
         (f"train smoke --paradigm lw-at {STEPS}", "log.jsonl", 3),
         (f"train smoke --paradigm lw-at --processes 2 {STEPS}", "log.jsonl", 3),
         (f"study smoke --paradigms lw-at {STEPS} test_limit=1 probe_limit=1", "lw-at/seed-0/log.jsonl", 3),
+        (
+            f"study smoke --paradigms lw-at in-ct --lanes 2 {STEPS} test_limit=1 probe_limit=1",
+            "lw-at/seed-0/log.jsonl",
+            3,
+        ),
         ("eval model scenes --limit 20", "eval.job.json", 0),
         ("probe model scenes --task video --limit 2", "figures/cka.png", 0),
         ("run architectures", "figures/*.png", 0),
     ],
-    ids=["train", "processes", "study", "eval", "probe", "run"],
+    ids=["train", "processes", "study", "lanes", "eval", "probe", "run"],
 )
 def test_ctrl_c_leaves_nothing_behind_and_the_command_goes_on(command, sign, lines, tmp_path):
     message = interrupt(command := f"{command} --out out", tmp_path, f"out/{sign}", lines)
@@ -74,8 +79,10 @@ def test_ctrl_c_leaves_nothing_behind_and_the_command_goes_on(command, sign, lin
 
 
 @pytest.mark.slow
-def test_a_second_ctrl_c_leaves_no_process(tmp_path):
-    interrupt(f"run train --out out -p changes stage2.steps={10**4}", tmp_path, "out/log.jsonl", 3, presses=2)
+@pytest.mark.parametrize("command", ["run train -p changes", "study smoke --lanes 2 --set"])
+def test_a_second_ctrl_c_leaves_no_process(command, tmp_path):
+    message = interrupt(f"{command} stage2.steps={10**4} --out out", tmp_path, "out/**/log.jsonl", 3, presses=2)
+    assert "Traceback" not in message
 
 
 @pytest.mark.parametrize(
