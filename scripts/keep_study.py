@@ -3,6 +3,7 @@
 Usage: python scripts/keep_study.py runs/quick
 
 Of `full`, the runs that have finished so far are added, and the figures are drawn from all that are kept.
+Of a folder named `tutorial`, that notebook's outputs are kept.
 """
 
 import shutil
@@ -50,6 +51,9 @@ def keep_pictures(names: list[str], *folders: Path) -> None:
 
 if __name__ == "__main__":
     study = Path(sys.argv[1])
+    if study.name == "tutorial":
+        copy_outputs(study / "tutorial.ipynb", Path("nbs/experiments/tutorial.ipynb"))
+        sys.exit()
     tables, runs = Path("data/results", study.name), Results(study).having("scores")
     if study.name not in ("quick", "full") or not runs:
         sys.exit(f"{study} is not a folder named quick or full that holds a study.")

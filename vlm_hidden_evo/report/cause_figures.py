@@ -75,7 +75,7 @@ def branches_figure(sizes: pd.DataFrame) -> Figure:
         for variant, own in table.groupby("variant", sort=False):
             curve(panel, own, "size", color=colours(sizes["variant"])[variant], label=display_name(variant))
         panel.set_title(gate)
-    row[0].set(ylabel="added norm over the stream's", ylim=(0, None))
+    row[0].set_ylabel("added norm over the stream's")
     legend_below(figure)
     return figure
 
@@ -95,12 +95,15 @@ def evolution_figure(table: pd.DataFrame) -> Figure:
             marker="",
             label=f"step {step}",
         )
-    for row, (_, label) in zip(grid, MEASURES.values(), strict=True):
+    variants = dict(zip(table["series"], table["variant"], strict=True))
+    for row, (measure, (_, label)) in zip(grid, MEASURES.items(), strict=True):
         row[0].set_ylabel(fill(label, 20))
+        measured = set(table["variant"][table["measure"] == measure])
         for panel, name in zip(row, series, strict=True):
             panel.set(title=name * (row[0] is grid[0, 0]), xlabel="layer" * (row[0] is grid[-1, 0]))
             if not panel.lines:
-                panel.text(0.5, 0.5, "does not apply", ha="center", transform=panel.transAxes)
+                reason = "counted with the other path" if variants[name] in measured else "does not apply"
+                panel.text(0.5, 0.5, reason, ha="center", transform=panel.transAxes)
     legend_below(figure)
     return figure
 
