@@ -21,7 +21,7 @@ from papermill.iorw import local_file_io_cwd
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..model.hardware import memory_limit
+from ..model.hardware import memory_in_use, memory_limit
 from .notebooks import Kernel, find_notebook
 from .tasks import Task
 from ..train.estimate import estimate
@@ -53,7 +53,7 @@ def choose_lanes(recipe: Recipe, data: Mapping[str, RunData], out: Path) -> tupl
         return 1, None
     if (lanes := lane_count(runs, threads, limit := memory_limit(), need := lane_memory(recipe, data))) == 1:
         return 1, None
-    free = min(limit - psutil.Process().memory_info().rss, psutil.virtual_memory().available)
+    free = min(limit - memory_in_use(torch.device("cpu")), psutil.virtual_memory().available)
     return lane_count(runs, lanes, min(free, shutil.disk_usage(out).free), need), threads // lanes
 
 # %% ../../nbs/study/07_lanes.ipynb #347d27b4
