@@ -69,9 +69,11 @@ def test_tokens_that_do_not_fill_the_grid_are_refused():
 
 @hard_inputs
 @pytest.mark.parametrize("width", [48, 160])
-def test_subspaces(dtype, offset, width):
-    tokens = stream(90, dtype, offset, width), stream(200, dtype, offset, width, seed=1)
-    image, text = Cloud(5, width), Cloud(5, width)
+@pytest.mark.parametrize("keep", [10, 100, 1024])
+@pytest.mark.parametrize("count", [90, 200])
+def test_subspaces(dtype, offset, width, keep, count):
+    tokens = stream(count, dtype, offset, width), stream(290 - count, dtype, offset, width, seed=1)
+    image, text = Cloud(5, width, keep), Cloud(5, width, keep)
     for cloud, values in zip((image, text), tokens, strict=True):
         for sample in values.split(17, dim=1):
             cloud.add(sample)
@@ -81,13 +83,30 @@ def test_subspaces(dtype, offset, width):
         np.testing.assert_allclose([ours["gap"], ours["overlap"]], expected, atol=1e-4)
 
         both = np.concatenate([unit(values[layer]) for values in tokens])
-        centre, axes = joint_axes(image.moments(layer), text.moments(layer), image_share=90 / 290)
+        centre, axes = joint_axes(image.moments(layer), text.moments(layer), image_share=count / 290)
         theirs = (both - both.mean(0)) @ np.linalg.svd(both - both.mean(0), full_matrices=False)[2][:3].T
         np.testing.assert_allclose(abs((both - centre.numpy()) @ axes.numpy()), abs(theirs), atol=1e-4)
 
 
-def test_overlap_uses_no_direction_in_which_text_does_not_vary():
-    words = stream(4, torch.float32, 0).repeat(1, 30, 1)
+def test_a_clouds_sample_is_drawn_evenly_from_all_images():
+    cloud = Cloud(2, 8, keep=800)
+    for image in range(8):
+        cloud.add(3 * torch.eye(8)[image].expand(2, 500, 8), image)
+    assert cloud.points(1).equal(torch.eye(8).double()[cloud.images])
+    assert (cloud.images.bincount() - 100).abs().max() < 35 and len(cloud.images[:120].unique()) == 8
+
+
+@pytest.mark.parametrize("kinds", [1, 2])
+def test_tokens_that_hardly_vary_still_get_three_axes(kinds):
+    image, text = (Cloud(1, 48).add(torch.eye(48)[kind % kinds].expand(1, 5, 48)).moments(0) for kind in (0, 1))
+    centre, axes = joint_axes(image, text, image_share=0.5)
+    np.testing.assert_allclose(axes.T @ axes, np.eye(3), atol=1e-9)
+    np.testing.assert_allclose(abs((image.mean - centre) @ axes), [(kinds - 1) * 0.5**0.5, 0, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize("repeats", [3, 30])
+def test_overlap_uses_no_direction_in_which_text_does_not_vary(repeats):
+    words = stream(4, torch.float32, 0).repeat(1, repeats, 1)
     image, text = Cloud(5, 48).add(stream(90, torch.float32, 0, seed=1)), Cloud(5, 48).add(words)
     assert alignment(image.moments(0), text.moments(0))["chance"] == 3 / 48
 

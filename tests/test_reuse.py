@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from pandas.testing import assert_frame_equal
 from PIL import Image
 
 from vlm_hidden_evo import VLM, probe
@@ -15,7 +16,7 @@ from vlm_hidden_evo.data.samples import Media, Sample, conversation
 from vlm_hidden_evo.errors import InputError
 from vlm_hidden_evo.evaluate import scoring
 from vlm_hidden_evo.evaluate.scoring import evaluate
-from vlm_hidden_evo.model import decoder
+from vlm_hidden_evo.model import decoder, reuse
 from vlm_hidden_evo.model.stock import StockVLM, tiny_llava
 from vlm_hidden_evo.train.features import FrozenEncoder, Shelf
 from vlm_hidden_evo.train.recipes import load_recipe
@@ -99,6 +100,29 @@ def test_probing_encodes_each_image_once_and_leaves_nothing_behind(is_stock):
     assert encoded == [2] and not any("forward" in vars(module) for module in model.modules())
 
 
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_large_squares_are_encoded_a_few_at_a_time(is_stock, monkeypatch):
+    vlm = StockVLM(*tiny_llava()) if is_stock else tiny()
+    samples = [asked("one", noise(seed)) for seed in (0, 1, 1, 2, 3, 0, 4)]
+    together = probe(vlm, samples, max_new_tokens=3, progress=False)
+    monkeypatch.setattr(reuse, "MOST_CPU_VALUES", 2 * 3 * 32**2)
+    encoded = counting((vlm.model.model.vision_tower if is_stock else vlm.encoder).embeddings)
+    apart = probe(vlm, samples, max_new_tokens=3, progress=False)
+    assert encoded == [2, 2, 1]
+    assert_frame_equal(apart.cka, together.cka, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(256,), (1, 256), (3, 7, 256), (300, 256), (0, 256)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_fixed_float32_weights_give_the_usual_products_and_gradients(shape, bias):
+    linear, rows = torch.nn.Linear(256, 512, bias), torch.randn(*shape, 2)[..., 0]
+    with reuse.fixed_weights(linear):
+        assert linear(rows).requires_grad
+        with torch.no_grad():
+            ours = linear(rows)
+    torch.testing.assert_close(ours, linear(rows))
+
+
 def test_many_reading_threads_share_an_image_that_is_not_loaded_yet(tmp_path, monkeypatch):
     monkeypatch.setattr(scoring, "reading_threads", lambda: 4)
     noise(0, (1500, 1500)).frames[0].save(tmp_path / "a.png")
@@ -173,6 +197,13 @@ def test_features_are_not_mistaken_for_another_encoders(tmp_path):
     for vlm in (reweighted, renormalised, rounded):
         features = frozen(vlm, tmp_path)(PIXELS)
         assert features.equal(frozen(vlm, tmp_path, limit=0)(PIXELS)) and not features.equal(first)
+
+
+def test_features_are_not_taken_from_a_release_that_rounds_otherwise(tmp_path, monkeypatch):
+    first = (encoder := frozen(tiny(), tmp_path))(PIXELS)
+    encoder.finish_writing()
+    monkeypatch.setattr(torch.nn.LayerNorm, "forward", lambda _, rows: torch.rms_norm(rows, rows.shape[-1:]))
+    assert not frozen(tiny(), tmp_path)(PIXELS).equal(first)
 
 
 def test_the_cache_keeps_its_limit_and_gives_up_old_files_first(tmp_path):

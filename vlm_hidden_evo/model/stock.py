@@ -7,7 +7,7 @@ __all__ = ['SQUARE_TOWERS', 'through_first_end', 'StockVLM', 'tiny_llava']
 
 # %% ../../nbs/model/20_stock.ipynb #b875f1e3
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ..data.prompts import byte_tokenizer
 from ..errors import InputError
 from .backbones import encoder_config, llm_config, seeded
 from .hardware import full_float32
-from .reuse import remembering
+from .reuse import reusing
 from .stock_inputs import StockProcessor, StockPrompt
 
 # %% ../../nbs/model/20_stock.ipynb #e2891833
@@ -60,13 +60,10 @@ class StockVLM:
                 setattr(module, name, value)
 
     def unchanging(self) -> AbstractContextManager[None]:
-        """Encode no picture twice, on the promise that no weight changes during the block."""
+        """Answer faster, on the promise that no weight changes during the block."""
         tower = self.model.get_encoder(modality="image")
-        return (
-            remembering(tower)
-            if type(getattr(tower, "config", self.model.config)).model_type in SQUARE_TOWERS
-            else nullcontext()
-        )
+        takes_squares = type(getattr(tower, "config", self.model.config)).model_type in SQUARE_TOWERS
+        return reusing(self.model, tower if takes_squares else None)
 
     def check_positions(self, prompt: StockPrompt) -> None:
         """Only the processor knows a prompt's length, so `generate` checks it."""

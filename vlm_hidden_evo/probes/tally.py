@@ -65,19 +65,19 @@ def subspace_rows(
 ) -> tuple[list[Row], Resampled]:
     """The rows of `alignment` and `pca`, and the overlap by layer."""
     rows, overlaps, groups = list[Row](), [], (image.images % GROUPS, text.images % GROUPS)
-    is_absent = torch.cat(groups).bincount(minlength=GROUPS) == 0
     for index, layer in enumerate(layers):
         moments, where = (image.moments(index), text.moments(layer)), {"path": path, "layer": layer}
-        exact = alignment(*moments, leading := leading_directions(moments[1][1]))
-        without = overlaps_without(image.points[index], groups[0], text.points[layer], groups[1], leading)
-        overlaps.append(jackknifed(exact["overlap"], without.masked_fill(is_absent, torch.nan)))
+        exact = alignment(*moments, leading := leading_directions(moments[1]))
+        samples = {"image": image.points(index), "text": text.points(layer)}
+        without = overlaps_without(samples["image"], groups[0], samples["text"], groups[1], leading)
+        overlaps.append(jackknifed(exact["overlap"], without))
         low, high = (end.clamp(0, 1).item() for end in Resampled(overlaps[-1], images).interval())
         rows.append(("alignment", where | exact | {"low": low, "high": high}))
         if not pca:
             continue
         centre, axes = joint_axes(*moments, image_share=image.count / (image.count + text.count))
-        for kind, points in (("image", image.points[index, :120]), ("text", text.points[layer, :120])):
-            coordinates = ((points - centre) @ axes).tolist()
+        for kind, points in samples.items():
+            coordinates = ((points[:120] - centre) @ axes).tolist()
             rows += [("pca", where | {"tokens": kind, "pc1": x, "pc2": y, "pc3": z}) for x, y, z in coordinates]
     return rows, Resampled(torch.stack(overlaps, 1), images)
 

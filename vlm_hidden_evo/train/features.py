@@ -25,7 +25,7 @@ from ..data.reading import reading_threads
 from ..errors import InputError
 from ..jobs import fingerprint
 from ..model.encoder import Encoder
-from ..model.fusing import fusing, worth_compiling
+from ..model.fusing import fusing
 from ..model.hardware import uses_bf16
 from ..model.reuse import fixed_weights
 from ..model.slots import sent
@@ -105,7 +105,10 @@ class FrozenEncoder:
             self.fixed = fixed_weights(self.encoder)
             self.fixed.__enter__()  # for good: the copy is ours alone
         self.blank = self._encode(torch.zeros(1, 3, *[vlm.encoder.images.size] * 2, dtype=torch.uint8))[0]
-        self.identity = _identity(vlm, device) + bytes([worth_compiling(self.blank.expand(self.batch, -1, -1))])
+        # The blank's features betray any other change of arithmetic, such as compiling or a new kernel.
+        self.identity = (
+            _identity(vlm, device) + fingerprint([self.blank.float().cpu().contiguous().numpy().data]).encode()
+        )
         self.flops = linear_flops(self.encoder, math.prod(self.encoder.grid), has_gradient=False)  # for one square
 
     @torch.no_grad()
