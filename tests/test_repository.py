@@ -115,6 +115,12 @@ def test_the_core_loads_no_notebook_plotting_or_video_package():
     } & set(loaded)
 
 
+def test_checking_data_without_a_recipe_loads_no_model_code():
+    code = "import sys; from vlm_hidden_evo.cli import main; main(['check', 'scenes']); print(*sys.modules)"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "rows are usable" in said and "transformers" not in said.split()
+
+
 def test_no_code_outside_a_paradigm_asks_which_one_it_has():
     names = {*NAMED, *(kind.__name__ for kind in NAMED.values())}
     own = ("model/paradigms.py", "model/controls.py")

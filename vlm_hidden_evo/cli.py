@@ -8,6 +8,8 @@ __all__ = ['app', 'Many', 'Changes', 'Device', 'MediaRoot', 'DryRun', 'AnyModel'
            'TrainingData', 'study', 'job', 'train', 'check', 'evaluate', 'compare', 'probe', 'ask', 'run', 'main']
 
 # %% ../nbs/study/11_cli.ipynb #335057dd
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Sequence
@@ -320,6 +322,7 @@ def run(
 
 # %% ../nbs/study/11_cli.ipynb #e02d64a1
 def main(arguments: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or Python searches all of PyTorch's objects for garbage on its way out
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except KeyboardInterrupt:

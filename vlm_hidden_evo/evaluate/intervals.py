@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy.stats import norm, t
+from scipy.special import ndtri, stdtrit
 
 # %% ../../nbs/evaluate/04_intervals.ipynb #0fcbaef3
 def effective_count(scores: Sequence[float], images: Sequence[str], resamples: int = 2000) -> float:
@@ -28,7 +28,7 @@ def effective_count(scores: Sequence[float], images: Sequence[str], resamples: i
 
 
 def wilson(p: float, n: float) -> tuple[float, float, float]:
-    z = norm.ppf(0.975)
+    z = ndtri(0.975)
     centre, spread = p + z**2 / (2 * n), z * np.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
     low, high = (centre - spread) / (1 + z**2 / n), (centre + spread) / (1 + z**2 / n)
     return p, float(np.clip(low, 0, p)), float(np.clip(high, p, 1))
@@ -46,5 +46,5 @@ def wide_interval(score: float, images: Sequence[str]) -> tuple[float, float, fl
 # %% ../../nbs/evaluate/04_intervals.ipynb #aab8ab03
 def paired_interval(differences: Sequence[float]) -> tuple[float, float, float]:
     mean, seeds = float(np.mean(differences)), len(differences)
-    half = t.ppf(0.975, seeds - 1) * np.std(differences, ddof=1) / np.sqrt(seeds) if seeds >= 3 else np.nan
+    half = stdtrit(seeds - 1, 0.975) * np.std(differences, ddof=1) / np.sqrt(seeds) if seeds >= 3 else np.nan
     return mean, float(mean - half), float(mean + half)

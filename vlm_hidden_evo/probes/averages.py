@@ -12,7 +12,7 @@ from itertools import product
 from typing import Any
 
 import torch
-from scipy.stats import t
+from scipy.special import stdtrit
 from torch import Tensor
 
 # %% ../../nbs/probes/10_averages.ipynb #194c7c12
@@ -37,7 +37,7 @@ class Resampled:
         """The low and the high end."""
         value, resamples, count = self.values[0], self.values[1:], min(self.images, len(self.values) - 1)
         spread = (resamples - resamples.nanmean(0)).square().nanmean(0).sqrt()  # an empty resample is NaN
-        half = spread * (t.ppf(0.975, count - 1) * (count / (count - 1)) ** 0.5 if count > 1 else torch.nan)
+        half = spread * (stdtrit(count - 1, 0.975) * (count / (count - 1)) ** 0.5 if count > 1 else torch.nan)
         return value - half, value + half
 
 

@@ -130,7 +130,7 @@ def joint_axes(image: Moments, text: Moments, image_share: float) -> tuple[Tenso
     apart = image.mean - text.mean
     lift = image.variance + text.variance or 1  # moves no axis, and ARPACK refuses a matrix of zeros
 
-    def times(values: Any) -> Any:  # in PyTorch, since NumPy's threads would compete with its own
+    def times(values: Any) -> Any:
         axis = torch.tensor(values)
         within = text.covariance_times(axis).lerp(image.covariance_times(axis), image_share)
         return (within + image_share * (1 - image_share) * (apart @ axis) * apart + lift * axis).numpy()

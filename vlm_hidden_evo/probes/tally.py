@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from ..model.slots import Segment
@@ -60,6 +61,7 @@ class Tally:
 Row = tuple[str, dict[str, Any]]  # after its table's name
 
 
+@threadpool_limits.wrap(1, "blas")  # SciPy's threads would spin on PyTorch's cores
 def subspace_rows(
     path: str, layers: list[int], image: Cloud, text: Cloud, images: int, pca: bool = True
 ) -> tuple[list[Row], Resampled]:

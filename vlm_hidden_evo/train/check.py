@@ -9,23 +9,27 @@ __all__ = ['weightless', 'try_rows', 'Report', 'check']
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..data.media import read_pictures
 from ..data.mixtures import Mixture, Problem, open_mixture
 from ..data.survey import Rules, in_chunks, survey
 from ..errors import InputError
-from ..model.vlm import VLM
-from .inputs import survey_stage
 from .schema import Recipe
-from .steps import Loader
+
+if TYPE_CHECKING:  # they take seconds to import, and only a recipe needs them
+    from vlm_hidden_evo.model.vlm import VLM
+    from vlm_hidden_evo.train.steps import Loader
 
 # %% ../../nbs/train/12_check.ipynb #8af28c19
-def weightless(recipe: Recipe, paradigm: str) -> VLM:
+def weightless(recipe: Recipe, paradigm: str) -> "VLM":
+    from vlm_hidden_evo.model.vlm import VLM
+
     images = recipe.model_dump(include={"pipeline", "video_frames"})
     return VLM.without_weights(recipe.llm, recipe.vision, paradigm, recipe.image_size, **images)
 
 
-def _try_rows(loaders: list[Loader], chunk: Mixture) -> list[Problem]:
+def _try_rows(loaders: list["Loader"], chunk: Mixture) -> list[Problem]:
     problems, decoded = [], set()
     for entry in chunk.entries():
         try:
@@ -43,7 +47,7 @@ def _try_rows(loaders: list[Loader], chunk: Mixture) -> list[Problem]:
     return problems
 
 
-def try_rows(samples: Mixture, loaders: list[Loader]) -> list[Problem]:
+def try_rows(samples: Mixture, loaders: list["Loader"]) -> list[Problem]:
     """What goes wrong when the rows are loaded. With no `loaders`, their media are only decoded."""
     return [problem for found in in_chunks(partial(_try_rows, loaders), samples, 64) for problem in found]
 
@@ -57,6 +61,9 @@ class Report:
 
 def check(data: str | Path | None, recipe: Recipe | None = None, media_root: str | Path | None = None) -> Report:
     """Find every unusable row of `data`. A row that a mixture repeats counts once."""
+    if recipe:
+        from vlm_hidden_evo.train.inputs import survey_stage
+        from vlm_hidden_evo.train.steps import Loader
     models = [weightless(recipe, paradigm) for paradigm in recipe.paradigms] if recipe else []
     if data is not None:
         mixture = open_mixture(data, media_root or (recipe.media_root if recipe else None))
