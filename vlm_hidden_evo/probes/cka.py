@@ -16,8 +16,10 @@ def _gram_products(tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The inner products of the layers' Gram matrices, [layers, layers], and their diagonals, [layers, tokens]."""
     centred = tokens.new_empty(tokens.shape, dtype=dtype)
     for layer, values in enumerate(tokens):
-        values = values.to(torch.float64, copy=True)
-        centred[layer] = values.sub_(values.mean(0)).div_(values.norm())
+        values = values.to(torch.promote_types(values.dtype, dtype))
+        values = values - values.mean(0)
+        values -= values.mean(0)
+        torch.div(values, values.amax(), out=centred[layer])
     products, diagonals, step = (
         centred.new_zeros(len(tokens), len(tokens), dtype=torch.float64),
         [],
