@@ -114,13 +114,24 @@ def test_large_squares_are_encoded_a_few_at_a_time(is_stock, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(256,), (1, 256), (3, 7, 256), (300, 256), (0, 256)])
 @pytest.mark.parametrize("bias", [False, True])
-def test_fixed_float32_weights_give_the_usual_products_and_gradients(shape, bias):
+def test_fixed_float32_weights_give_the_usual_products_and_gradients(shape, bias, monkeypatch):
+    monkeypatch.setattr(reuse, "_is_mkl_on_amd", torch.backends.mkl.is_available)
     linear, rows = torch.nn.Linear(256, 512, bias), torch.randn(*shape, 2)[..., 0]
     with reuse.fixed_weights(linear):
         assert linear(rows).requires_grad
         with torch.no_grad():
             ours = linear(rows)
     torch.testing.assert_close(ours, linear(rows))
+
+
+def test_a_stock_models_measures_keep_its_own_rounding(monkeypatch):
+    stock, samples, rounded = StockVLM(*tiny_llava()), [asked("one", A), asked("two", B)], []
+    own = probe(stock, samples, max_new_tokens=1, progress=False)
+    monkeypatch.setattr(
+        reuse, "_fixed_linear", lambda linear, _, product, rows: rounded.append(linear) or product(rows) * 1.000001
+    )
+    assert_frame_equal(probe(stock, samples, max_new_tokens=1, progress=False).fourier, own.fourier, check_exact=True)
+    assert stock.model.lm_head in rounded
 
 
 def test_many_reading_threads_share_an_image_that_is_not_loaded_yet(tmp_path, monkeypatch):

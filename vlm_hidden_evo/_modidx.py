@@ -839,6 +839,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'vlm_hidden_evo/model/reuse.py'),
                                             'vlm_hidden_evo.model.reuse._fixed_linear': ( 'model/reuse.html#_fixed_linear',
                                                                                           'vlm_hidden_evo/model/reuse.py'),
+                                            'vlm_hidden_evo.model.reuse._is_mkl_on_amd': ( 'model/reuse.html#_is_mkl_on_amd',
+                                                                                           'vlm_hidden_evo/model/reuse.py'),
                                             'vlm_hidden_evo.model.reuse._join': ('model/reuse.html#_join', 'vlm_hidden_evo/model/reuse.py'),
                                             'vlm_hidden_evo.model.reuse._prepared': ( 'model/reuse.html#_prepared',
                                                                                       'vlm_hidden_evo/model/reuse.py'),

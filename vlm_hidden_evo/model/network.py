@@ -97,7 +97,7 @@ class Network(nn.Module):
 
     def unchanging(self) -> AbstractContextManager[None]:
         """Answer faster, on the promise that no weight changes during the block."""
-        return reusing(self, self.encoder)
+        return reusing(self, self.encoder, self)
 
     def check_positions(self, example: Example) -> None:
         if (needed := positions_for(self.paradigm, example)) > (limit := self.decoder.config.max_position_embeddings):

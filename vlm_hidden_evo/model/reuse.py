@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from operator import itemgetter
+from pathlib import Path
 from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -43,9 +44,15 @@ def _prepared(linear: nn.Linear) -> Callable[[Tensor], Tensor]:
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.bfloat16(), packed, bias, "none", [], "")
 
 
+@cache
+def _is_mkl_on_amd() -> bool:
+    described = [file.read_bytes() for file in Path("/proc").glob("cpuinfo")]
+    return torch.backends.mkl.is_available() and b"AuthenticAMD" in b"".join(described)
+
+
 def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     is_plain = type(weight) is nn.Parameter and weight.is_cpu and rows.dtype == weight.dtype == torch.float32
-    if not (is_plain and weight.numel() >= 2**16 and torch.backends.mkl.is_available()):
+    if not (is_plain and weight.numel() >= 2**16 and _is_mkl_on_amd()):
         return False
     return rows.numel() <= 256 * rows.shape[-1] or torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -63,10 +70,10 @@ def _fixed_linear(
 
 
 @contextmanager
-def fixed_weights(model: nn.Module) -> Iterator[None]:
+def fixed_weights(*models: nn.Module) -> Iterator[None]:
     """A promise that the weights stay as they are during the block."""
     with ExitStack() as undo:
-        for module in model.modules():
+        for module in nn.ModuleList(models).modules():
             if type(module) is nn.Linear and "forward" not in vars(module):
                 prepared = cache(partial(_prepared, module))
                 undo.enter_context(standing_in(module, partial(_fixed_linear, module, prepared)))
@@ -120,9 +127,9 @@ _TURNS = WeakKeyDictionary[nn.Module, Any]()
 
 
 @contextmanager
-def reusing(model: nn.Module, tower: nn.Module | None) -> Iterator[None]:
-    """Both savings, on the same promise. Threads that share the model take turns."""
-    with _TURNS.setdefault(model if tower is None else tower, RLock()), fixed_weights(model), ExitStack() as undo:
+def reusing(model: nn.Module, tower: nn.Module | None, *fixed: nn.Module) -> Iterator[None]:
+    """Remember the tower's results, and fix the weights of some parts. Threads that share the model take turns."""
+    with _TURNS.setdefault(model if tower is None else tower, RLock()), fixed_weights(*fixed), ExitStack() as undo:
         if tower is not None and not isinstance(getattr(tower.forward, "func", None), Memory):
             undo.enter_context(standing_in(tower, Memory(next(tower.parameters()).is_cpu)))
         yield

@@ -17,7 +17,7 @@ from ..data.prompts import byte_tokenizer
 from ..errors import InputError
 from .backbones import encoder_config, llm_config, seeded
 from .hardware import full_float32
-from .reuse import reusing
+from .reuse import fixed_weights, reusing
 from .stock_inputs import StockProcessor, StockPrompt
 
 # %% ../../nbs/model/20_stock.ipynb #e2891833
@@ -89,7 +89,7 @@ class StockVLM:
                 raise InputError(
                     f"Sample {longest.id} needs {length} position ids, and the model has {limit}. {advice}"
                 )
-            with self.evaluating():
+            with self.evaluating(), fixed_weights(self.model.get_decoder(), self.model.get_output_embeddings()):
                 rows = self.model.generate(
                     **inputs, **greedy, eos_token_id=ends, pad_token_id=self.tokenizer.pad_token_id
                 )
