@@ -1,4 +1,4 @@
-# A real comparison in about an hour on two CPU cores. docs/results.md says how these settings were chosen.
+# A real comparison in 30 to 60 minutes on two CPU cores. docs/results.md says how these settings were chosen.
 llm: HuggingFaceTB/SmolLM2-135M-Instruct
 vision: google/siglip2-base-patch16-224
 image_size: 80 # 5 x 5 tokens
