@@ -7,7 +7,7 @@ __all__ = ['Pack', 'Network']
 
 # %% ../../nbs/model/16_network.ipynb #c41971e2
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from .encoder import Encoder
 from .generation import Cache
 from .hardware import uses_bf16
 from .paradigms import Pictures, Shape, add_newlines, positions_for, slots_for
-from .reuse import reusing
+from .reuse import fixed_weights, remembering
 from .routing import PassAttention, Router, Tap
 from .slots import Slots, sent
 
@@ -95,9 +95,11 @@ class Network(nn.Module):
         finally:
             self.taps.remove(tap)
 
-    def unchanging(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
         """Answer faster, on the promise that no weight changes during the block."""
-        return reusing(self, self.encoder, self)
+        with remembering(self, self.encoder), fixed_weights(self):
+            yield
 
     def check_positions(self, example: Example) -> None:
         if (needed := positions_for(self.paradigm, example)) > (limit := self.decoder.config.max_position_embeddings):

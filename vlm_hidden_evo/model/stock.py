@@ -17,7 +17,7 @@ from ..data.prompts import byte_tokenizer
 from ..errors import InputError
 from .backbones import encoder_config, llm_config, seeded
 from .hardware import full_float32
-from .reuse import fixed_weights, reusing
+from .reuse import fixed_weights, remembering
 from .stock_inputs import StockProcessor, StockPrompt
 
 # %% ../../nbs/model/20_stock.ipynb #e2891833
@@ -60,10 +60,10 @@ class StockVLM:
                 setattr(module, name, value)
 
     def unchanging(self) -> AbstractContextManager[None]:
-        """Answer faster, on the promise that no weight changes during the block."""
+        """Encode no picture twice, on the promise that no weight changes during the block."""
         tower = self.model.get_encoder(modality="image")
         takes_squares = type(getattr(tower, "config", self.model.config)).model_type in SQUARE_TOWERS
-        return reusing(self.model, tower if takes_squares else None)
+        return remembering(self.model, tower if takes_squares else None)
 
     def check_positions(self, prompt: StockPrompt) -> None:
         """Only the processor knows a prompt's length, so `generate` checks it."""
